@@ -1,0 +1,125 @@
+"""The event model that every trace format is read into.
+
+Times are integer nanoseconds on the clock of the event's own process. `name` and `domain` index `Trace.names`,
+`process` indexes `Trace.processes`, and `thread` numbers the threads of the whole trace from 0.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from .arrays import Array, Columns, dense_codes
+
+NEVER = 2**62  # the end of a range that was not closed
+
+
+class Category(IntEnum):
+    KERNEL = 0
+    MEMCPY = 1
+    MEMSET = 2
+    GRAPH = 3  # a whole replay, where the trace does not show its nodes
+
+
+@dataclass(frozen=True, eq=False)
+class Records(Columns):
+    """Work on the GPU. `correlation`, `bytes` and `node` (of a graph) are 0 where the trace gives none."""
+
+    process: Array
+    start: Array
+    end: Array
+    name: Array
+    category: Array
+    device: Array
+    stream: Array
+    correlation: Array
+    bytes: Array
+    node: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Calls(Columns):
+    """Host calls into CUDA or HIP. A record was launched by the call with its process and correlation id."""
+
+    process: Array
+    thread: Array
+    start: Array
+    name: Array
+    correlation: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Ranges(Columns):
+    """Named host ranges, on the thread that opened them. The default domain's name is empty."""
+
+    process: Array
+    thread: Array
+    start: Array
+    end: Array
+    name: Array
+    domain: Array
+
+
+@dataclass(frozen=True, eq=False)
+class GraphNodes(Columns):
+    """The creation of graph nodes. A node made by instantiating or cloning has its original as `parent`, else 0."""
+
+    process: Array
+    thread: Array
+    start: Array
+    node: Array
+    parent: Array
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Trace:
+    records: Records
+    calls: Calls
+    ranges: Ranges
+    graph_nodes: GraphNodes
+    names: list[str]
+    processes: list[str]  # labels, such as "rank 3"
+    metadata: dict[str, Any]
+    warnings: list[str]  # about the recording; they hold no paths, because saved runs keep them
+
+    def __repr__(self) -> str:
+        return f"<Trace: {len(self.records):,} records, {len(self.ranges):,} ranges, {len(self.processes)} processes>"
+
+    def map_names(self, name_ids: Array, function: Callable[[str], Any], dtype: type) -> Array:
+        """`function` of each name, called once per distinct name."""
+        distinct, codes = dense_codes(name_ids)
+        return np.array([function(self.names[name]) for name in distinct.tolist()], dtype)[codes]
+
+
+TABLES = ("records", "calls", "ranges", "graph_nodes")
+
+
+def merge_traces(traces: Sequence[Trace]) -> Trace:
+    """One trace holding the processes of all. Where their metadata disagree, the first one's stands."""
+    if len(traces) == 1:
+        return traces[0]
+    name_ids: dict[str, int] = {}
+    parts: dict[str, list[Any]] = {table: [] for table in TABLES}
+    processes: list[str] = []
+    thread_count = 0
+    for trace in traces:
+        renamed = np.array([name_ids.setdefault(name, len(name_ids)) for name in trace.names], np.int32)
+        for table in TABLES:
+            columns = vars(getattr(trace, table))
+            changes = {key: renamed[columns[key]] for key in ("name", "domain") if key in columns}
+            changes["process"] = columns["process"] + len(processes)
+            if "thread" in columns:
+                changes["thread"] = columns["thread"] + thread_count
+            parts[table].append(replace(getattr(trace, table), **changes))
+        processes += trace.processes
+        thread_count += 1 + max(int(t.thread.max(initial=0)) for t in (trace.calls, trace.ranges, trace.graph_nodes))
+
+    metadata = {key: value for trace in reversed(traces) for key, value in trace.metadata.items()}
+    warnings = list(dict.fromkeys(warning for trace in traces for warning in trace.warnings))
+    differing = [key for key, value in metadata.items() if any(t.metadata.get(key, value) != value for t in traces)]
+    if differing:
+        warnings.append(f"The files were read as ranks of one job, but they differ in: {', '.join(differing)}.")
+    tables = {table: type(parts[table][0]).concatenate(parts[table]) for table in TABLES}
+    return Trace(**tables, names=list(name_ids), processes=processes, metadata=metadata, warnings=warnings)

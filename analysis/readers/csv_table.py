@@ -1,0 +1,104 @@
+"""A CSV file as a profiler wrote it, or as a spreadsheet saved it again."""
+
+import csv
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow
+import pyarrow.compute
+import pyarrow.csv
+
+from ..arrays import Array
+from .files import TraceFile, UnreadableError
+
+MOST_LINES_ABOVE_HEADER = 20
+_ROUNDED = r"^\d([.,]\d+)?[eE]\+?\d+$"  # 8.1097E+14
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    delimiter: str
+    columns: list[str]  # in lower case
+
+
+def find_header(file: TraceFile, telltales: Collection[str]) -> Header | None:
+    """The first line that has one of the telltale columns. Titles and empty rows may stand above it."""
+    lines = re.split(r"\r\n|\r|\n", file.head.decode("utf-8-sig", errors="replace"), maxsplit=MOST_LINES_ABOVE_HEADER)
+    for number, line in enumerate(lines[:MOST_LINES_ABOVE_HEADER]):
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([line[: 2**16]], delimiter=delimiter, skipinitialspace=True), [])
+            columns = [cell.strip().lower().replace(" ", "_") for cell in cells]
+            if len(columns) > 1 and any(column in telltales for column in columns):
+                return Header(number, delimiter, columns)
+    return None
+
+
+class CsvTable:
+    def __init__(self, file: TraceFile, header: Header, wanted: Collection[str]) -> None:
+        self._name = file.path.name
+        names = [name if name in wanted else f"unused {index}" for index, name in enumerate(header.columns)]
+        used = [name for name in names if name in wanted]
+        if len(set(used)) < len(used):
+            raise UnreadableError(f"{self._name} has two columns named {max(used, key=used.count)}")
+        try:
+            table = pyarrow.csv.read_csv(
+                pyarrow.BufferReader(file.read().rstrip(b"\x1a") + b"\n"),
+                pyarrow.csv.ReadOptions(column_names=names, skip_rows=header.line + 1, block_size=2**24),
+                pyarrow.csv.ParseOptions(
+                    delimiter=header.delimiter,
+                    newlines_in_values=True,
+                    invalid_row_handler=lambda row: "error" if row.text.strip(f'{header.delimiter} \t"') else "skip",
+                ),
+                pyarrow.csv.ConvertOptions(
+                    include_columns=used, column_types=dict.fromkeys(used, pyarrow.string()), check_utf8=False
+                ),
+            )
+        except pyarrow.ArrowInvalid as error:
+            raise UnreadableError(f"{self._name} is cut short or has a broken row ({str(error)[:160]})") from error
+        has_content = np.zeros(len(table), bool)
+        for column in table.columns:
+            has_content |= pyarrow.compute.binary_length(pyarrow.compute.ascii_trim_whitespace(column)).to_numpy() > 0
+        self._table = table.filter(has_content)
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def _column(self, candidates: tuple[str, ...]) -> tuple[str, pyarrow.Array] | None:
+        name = next((name for name in candidates if name in self._table.column_names), None)
+        return (
+            None if name is None else (name, pyarrow.compute.ascii_trim_whitespace(self._table[name].combine_chunks()))
+        )
+
+    def texts(self, *candidates: str) -> Array:
+        """The first of these columns that the file has, or empty strings."""
+        if (found := self._column(candidates)) is None:
+            return np.full(len(self), "", object)
+        encoded = found[1].view(pyarrow.binary()).dictionary_encode()
+        distinct = np.array([value.decode(errors="replace") for value in encoded.dictionary.to_pylist()], object)
+        return distinct[encoded.indices.to_numpy()]
+
+    def integers(self, *candidates: str) -> Array:
+        """The first of these columns that the file has, or zeros. `Agent 4` reads as 4, and `17.0` as 17."""
+        if (found := self._column(candidates)) is None:
+            return np.zeros(len(self), np.int64)
+        name, column = found
+        try:
+            return column.cast(pyarrow.int64()).to_numpy()
+        except pyarrow.ArrowInvalid:
+            digits = pyarrow.compute.extract_regex(column, r"^(?:[A-Za-z]+[ -]|')?(?P<digits>\d{1,18})(?:[.,]0{1,2})?$")
+        if digits.null_count:
+            value = column.filter(digits.is_null()).view(pyarrow.binary())[0].as_py().decode(errors="replace")
+            cause = (
+                "was rounded by a spreadsheet; use the profiler's own file"
+                if re.match(_ROUNDED, value)
+                else "is not a whole number"
+            )
+            raise UnreadableError(f"in {self._name}, {value[:40]!r} under {name} {cause}")
+        return digits.field("digits").cast(pyarrow.int64()).to_numpy()
+
+    def is_rounded(self, *candidates: str) -> bool:
+        found = self._column(candidates)
+        return bool(found and pyarrow.compute.any(pyarrow.compute.match_substring_regex(found[1], _ROUNDED)).as_py())

@@ -1,0 +1,181 @@
+"""PyTorch profiler (Kineto) traces, from CUDA and ROCm."""
+
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ..arrays import Array
+from ..model import NEVER, Calls, Category, Ranges, Records, Trace
+from .builder import TraceBuilder
+from .chrome_json import ChromeTrace
+from .files import ForeignError, TraceFile, UnreadableError
+
+_RECORD_CATEGORIES = {
+    **dict.fromkeys(("kernel", "Kernel"), Category.KERNEL),
+    **dict.fromkeys(("gpu_memcpy", "Memcpy"), Category.MEMCPY),
+    **dict.fromkeys(("gpu_memset", "Memset"), Category.MEMSET),
+}
+_CALL_CATEGORIES = {"cuda_runtime", "cuda_driver", "Runtime"}
+_WANTED = {*_RECORD_CATEGORIES, *_CALL_CATEGORIES, "user_annotation", "Operator"}
+_OTHER_CATEGORIES = {"cpu_op", "python_function", "Trace"}
+_NOTHING = msgspec.Raw(b"null")
+
+
+class _Event(msgspec.Struct, gc=False):
+    """Nine events in ten are of no use, so all but the category stays undecoded until it is wanted."""
+
+    cat: Any = None
+    ph: msgspec.Raw = _NOTHING
+    name: msgspec.Raw = _NOTHING
+    pid: msgspec.Raw = _NOTHING
+    tid: msgspec.Raw = _NOTHING
+    ts: msgspec.Raw = _NOTHING
+    dur: msgspec.Raw = _NOTHING
+    args: msgspec.Raw = _NOTHING
+
+
+class _Arguments(msgspec.Struct, gc=False):
+    correlation: Any = 0
+    device: Any = None
+    stream: Any = None
+    bytes: Any = 0
+    rank: Any = None
+
+
+class _Wanted(msgspec.Struct, gc=False):
+    cat: str
+    ph: str | None
+    name: str | None
+    pid: int | str | None
+    tid: int | str | None
+    ts: Decimal | None  # a double cannot hold nanoseconds since 1970
+    dur: Decimal | None
+    args: _Arguments | None
+
+
+class _Device(msgspec.Struct):
+    name: str = ""
+
+
+class _Distributed(msgspec.Struct):
+    rank: int | None = None
+
+
+_NO_ARGUMENTS = _Arguments()
+_WANTED_DECODER = msgspec.json.Decoder(list[_Wanted])
+
+
+def read(file: TraceFile) -> Trace:
+    builder = TraceBuilder("kineto")
+    lanes = _Lanes()
+    chrome = ChromeTrace(file, _Event)
+    is_kineto = False
+    for batch in chrome:
+        wanted = _decoded([event for event in batch if type(event.cat) is str and event.cat in _WANTED])
+        is_kineto = is_kineto or bool(wanted) or any(str(event.cat) in _OTHER_CATEGORIES for event in batch)
+        _add_events(builder, lanes, wanted)
+    if not is_kineto and "schemaVersion" not in chrome.header:
+        raise ForeignError("JSON, but it holds no events of the PyTorch profiler or rocprof")
+
+    builder.set_gpus(device.name for device in _header_value(chrome, "deviceProperties", list[_Device]) or [])
+    distributed = _header_value(chrome, "distributedInfo", _Distributed)
+    own_label = f"rank {distributed.rank}" if distributed and distributed.rank is not None else "process"
+    builder.process_labels = {number: label or own_label for label, number in lanes.processes.items()}
+    return builder.finish()
+
+
+def _header_value(chrome: ChromeTrace, key: str, kind: type) -> Any:
+    try:
+        return msgspec.json.decode(chrome.header.get(key, _NOTHING), type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None  # only labels come from the header
+
+
+def _decoded(events: list[_Event]) -> list[_Wanted]:
+    text = msgspec.json.encode(events).decode(errors="replace")
+    try:
+        return [event for event in _WANTED_DECODER.decode(text) if event.ph == "X"]
+    except msgspec.DecodeError as error:
+        raise UnreadableError(f"an event is malformed ({error})") from error
+
+
+class _Lanes:
+    """Numbers for processes and threads. A file is one process, unless a tool has merged several ranks into it."""
+
+    def __init__(self) -> None:
+        self.processes: dict[str, int] = {}
+        self._known: dict[tuple[Any, ...], tuple[int, int]] = {}
+
+    def of(self, events: list[_Wanted]) -> dict[str, Array]:
+        keys = [(event.pid, event.tid, (event.args or _NO_ARGUMENTS).rank) for event in events]
+        numbers = np.array([self._known.get(key) or self._add(key) for key in keys], np.int64).reshape(-1, 2)
+        return {"process": numbers[:, 0], "thread": numbers[:, 1]}
+
+    def _add(self, key: tuple[Any, ...]) -> tuple[int, int]:
+        pid, _, rank = key
+        label = ""
+        if rank is not None:  # TraceLens
+            label = f"rank {rank}"
+        elif isinstance(pid, str) and pid.startswith("["):  # SGLang: "[TP00] 1234"
+            label = pid[1:].partition("]")[0]
+        self._known[key] = self.processes.setdefault(label, len(self.processes)), len(self._known)
+        return self._known[key]
+
+
+def _add_events(builder: TraceBuilder, lanes: _Lanes, events: list[_Wanted]) -> None:
+    records = [event for event in events if event.cat in _RECORD_CATEGORIES]
+    arguments = [event.args or _NO_ARGUMENTS for event in records]
+    builder.add(
+        Records,
+        process=lanes.of(records)["process"],
+        name=builder.name_ids(event.name or "" for event in records),
+        category=[_RECORD_CATEGORIES[event.cat] for event in records],
+        device=_integers([e.pid if a.device is None else a.device for e, a in zip(records, arguments, strict=True)]),
+        stream=_integers([e.tid if a.stream is None else a.stream for e, a in zip(records, arguments, strict=True)]),
+        correlation=_integers([argument.correlation for argument in arguments]),
+        bytes=_integers([argument.bytes for argument in arguments]),
+        **_times(records),
+    )
+    calls = [event for event in events if event.cat in _CALL_CATEGORIES and event.ts is not None]
+    builder.add(
+        Calls,
+        start=_nanoseconds([event.ts for event in calls]),
+        name=builder.name_ids(event.name or "" for event in calls),
+        correlation=_integers([(event.args or _NO_ARGUMENTS).correlation for event in calls]),
+        **lanes.of(calls),
+    )
+    ranges = [event for event in events if _is_range(event)]
+    builder.add(
+        Ranges, name=builder.name_ids(event.name or "" for event in ranges), **lanes.of(ranges), **_times(ranges)
+    )
+
+
+def _is_range(event: _Wanted) -> bool:
+    # Files of 2021 list annotations among the operators, where only the profiler's own steps can be told apart.
+    is_old_step = event.cat == "Operator" and (event.name or "").startswith("ProfilerStep#")
+    return event.cat == "user_annotation" or is_old_step
+
+
+def _times(events: list[_Wanted]) -> dict[str, Array]:
+    start, duration = _nanoseconds([event.ts for event in events]), _nanoseconds([event.dur for event in events])
+    return {"start": start, "end": np.where((start == -NEVER) | (duration == -NEVER), start - 1, start + duration)}
+
+
+def _nanoseconds(microseconds: list[Decimal | None]) -> Array:
+    """A time that is missing or absurd becomes `-NEVER`."""
+    most = NEVER // 1000
+    return np.array(
+        [
+            round(value * 1000) if value is not None and value.is_finite() and -most < value < most else -NEVER
+            for value in microseconds
+        ],
+        np.int64,
+    )
+
+
+def _integers(values: list[Any]) -> Array:
+    """Anything but a number that fits 64 bits becomes 0, which stands for none."""
+    numbers = (int(value) if type(value) is str and value.isdecimal() else value for value in values)
+    return np.array([value if type(value) is int and abs(value) < NEVER else 0 for value in numbers], np.int64)
