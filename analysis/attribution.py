@@ -167,8 +167,8 @@ def _launch_warnings(trace: Trace, launches: Launches, captures: Captures) -> li
         milliseconds = (records.end[orphans] - records.start[orphans]).sum() / 1e6
         advice = "" if len(calls) else " Record the CUDA or HIP calls too; for a set of CSV files, name their folder."
         warnings.append(
-            f"No launch call was found for {counted(len(orphans), 'record')} of {len(records):,} ({milliseconds:,.3f} ms), "
-            f"so no step or range holds them: see '{UNATTRIBUTED}'.{advice}"
+            f"No launch call was found for {len(orphans):,} of {counted(len(records), 'record')} "
+            f"({milliseconds:,.3f} ms), which are {UNATTRIBUTED} and in no step.{advice}"
         )
     # Under HSA tracing a kernel carries the id of an inner call, and its launch only seems to have no record.
     if not (launches.has_record & (launches.role == Role.INDIRECT)).any():
@@ -193,8 +193,8 @@ def _replay_warnings(trace: Trace, whole: Array) -> list[str]:
         )
     if unmatched := len(whole) - opaque:
         warnings.append(
-            f"{counted(unmatched, 'graph replay')} kept whole: no capture or eager step in the trace matches for certain. "
-            "Start recording before the graph is captured; a graph with parallel branches needs nsys --cuda-graph-trace=node."
+            f"{counted(unmatched, 'graph replay')} kept whole: no capture or eager step matches for certain. "
+            "Start recording before the graph is captured; parallel branches need nsys --cuda-graph-trace=node."
         )
     return warnings
 

@@ -8,6 +8,7 @@ from typing import Any
 from .breakdown import Phase
 from .labels import OUTSIDE_STEPS, WITHOUT_STEPS
 from .reporting import Report
+from .tables import printable
 from .wording import number
 
 DIFFERENT_SIZE = 1.1
@@ -26,7 +27,9 @@ def side_warnings(before: Sequence[Report], after: Sequence[Report]) -> list[str
         for key, value in _flattened({key: run.metadata[key] for key in _CIRCUMSTANCES if key in run.metadata}):
             values.setdefault(key, {})[value] = None
     return warnings + [
-        f"The captures differ in {key}: {' against '.join(seen)}." for key, seen in values.items() if len(seen) > 1
+        printable(f"The captures differ in {key}: {' against '.join(seen)}.")
+        for key, seen in values.items()
+        if len(seen) > 1
     ]
 
 
@@ -62,7 +65,7 @@ def _mean_size(phases: list[Phase], key: str) -> float | None:
 
 
 def _same_repetitions(before: list[Phase], after: list[Phase]) -> bool:
-    """Whether most calls are to kernels that run equally often on both sides, as after a fusion but not a longer run."""
+    """Whether most calls are to kernels that run equally often on both sides: so after a fusion, not a longer run."""
     old, new = _calls_by_kernel(before), _calls_by_kernel(after)
     shared = old.keys() & new.keys()
     equal = sum(old[name] for name in shared if abs(old[name] - new[name]) < 1e-6)

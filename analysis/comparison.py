@@ -115,7 +115,7 @@ class Comparison:
                 "mark their steps alike, or name the step range in a rule file"
             )
         rows = sum(3 + len(_stage_union(old + new)) + len(_kind_union(old + new)) for old, new in sides.values())
-        self.changes = {name: self._compare_phase(name, *sides[name], rows) for name in names}
+        self.changes = {name: self._compare_phase(name, old, new, rows) for name, (old, new) in sides.items()}
 
     def __repr__(self) -> str:
         return f"<Comparison: {' | '.join(self.headline())}>"

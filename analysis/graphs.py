@@ -103,7 +103,7 @@ class ReplaySplitter:
         self._place(result, known, self._opened.at(nodes.process, nodes.thread, nodes.start).take(row[known]))
 
     def _match_sequences(self, result: Replayed, at_launch: Placement) -> None:
-        """Without node ids, a replay on one stream runs in the order of its capture, or of the same step run eagerly."""
+        """Without node ids: a replay on one stream keeps the order of its capture, and of an eager step."""
         records = self._trace.records.take(result.rows)
         roles = self._launch_roles(records.category, records.name)
         captured = self._captured_sequences()

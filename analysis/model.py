@@ -4,6 +4,7 @@ Times are integer nanoseconds on the clock of the event's own process. `name` an
 `process` indexes `Trace.processes`, and `thread` numbers the threads of the whole trace from 0.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -116,8 +117,11 @@ def merge_traces(traces: Sequence[Trace]) -> Trace:
         processes += trace.processes
         thread_count += 1 + max(int(t.thread.max(initial=0)) for t in (trace.calls, trace.ranges, trace.graph_nodes))
 
+    repeated = {label for label, count in Counter(processes).items() if count > 1}
+    processes = [f"{label} ({number})" if label in repeated else label for number, label in enumerate(processes)]
     metadata = {key: value for trace in reversed(traces) for key, value in trace.metadata.items()}
-    warnings = list(dict.fromkeys(warning for trace in traces for warning in trace.warnings))
+    files_by_warning = Counter(warning for trace in traces for warning in trace.warnings)
+    warnings = [f"In {files} of {len(traces)} files: {warning}" for warning, files in files_by_warning.items()]
     differing = [key for key, value in metadata.items() if any(t.metadata.get(key, value) != value for t in traces)]
     if differing:
         warnings.append(f"The files were read as ranks of one job, but they differ in: {', '.join(differing)}.")

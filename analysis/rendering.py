@@ -104,7 +104,8 @@ def _time_notes(name: str, phase: Phase) -> Iterator[str]:
         return _time_format(phase).format(phase.ms_per_step(phase.total(column)))
 
     if name != OUTSIDE_STEPS:  # whose gaps are filled by the steps
-        yield f"Span {ms('span_ns')} ms = busy {ms('busy_ns')} + idle {ms('idle_ns')} ({ms('host_wait_ns')} waiting for the host)."
+        idle = f"idle {ms('idle_ns')} ({ms('host_wait_ns')} waiting for the host)"
+        yield f"Span {ms('span_ns')} ms = busy {ms('busy_ns')} + {idle}."
     if copied := phase.total("copy_bytes") / phase.steps:
         yield f"Copied: {copied / 1e6:,.1f} MB." if copied >= 1e5 else f"Copied: {copied:,.0f} bytes."
     if "collective" in phase.kinds:

@@ -15,9 +15,11 @@ from .errors import InputError
 from .frames import frame
 from .kinds import KINDS, short_name
 from .labels import OUTSIDE_STEPS, WITHOUT_STEPS
+from .launches import ENCLOSING_RANGE
 from .model import Category, Trace, merge_traces
 from .readers import read_trace
 from .rules import Rules, StagePath, load_rules
+from .tables import printable
 from .wording import counted, milliseconds
 
 if TYPE_CHECKING:
@@ -54,7 +56,7 @@ class Report:
         self.trace = attribution.trace
         self.metadata = self.trace.metadata
         self.breakdown: dict[str, Phase] = break_down(attribution)
-        self.warnings = [*self.trace.warnings, *attribution.warnings]
+        self.warnings = [*map(printable, self.trace.warnings), *attribution.warnings]
         if not self.breakdown:
             self.warnings.insert(0, f"The trace holds no GPU work. {_why_no_work(self.trace)}")
         for name, phase in self.breakdown.items():
@@ -240,8 +242,8 @@ def tally_figures(phase: Phase, tally: Tally, total_ns: int) -> dict[str, Any]:
 
 
 def _why_no_work(trace: Trace) -> str:
-    if len(trace.calls):
-        return f"It has {counted(len(trace.calls), 'CUDA or HIP call')}, but no kernel, copy or memset was recorded."
+    if calls := int(trace.map_names(trace.calls.name, ENCLOSING_RANGE.__ne__, bool).sum()):
+        return f"It has {counted(calls, 'CUDA or HIP call')}, but no kernel, copy or memset was recorded."
     return "It has no CUDA or HIP calls either: the program did not use the GPU, or GPU tracing was off."
 
 
@@ -262,4 +264,4 @@ def _phase_warnings(name: str, phase: Phase) -> Iterator[str]:
         extremes = f"{milliseconds(ns.min() / 1e6)} to {milliseconds(ns.max() / 1e6)} ms"
         yield f"{name}: the figures average {what} of very different length ({extremes})."
     if (busy := phase.total("busy_ns")) and (overlap := phase.total("ns") / busy - 1) > NOTABLE_OVERLAP:
-        yield f"{name}: records overlap, so their durations add up to {overlap:.0%} more than the time the GPU was busy."
+        yield f"{name}: records overlap, so their durations add up to {overlap:.0%} more than the busy time."

@@ -100,7 +100,7 @@ def read(database: "Database") -> Trace:
                 f"saved in format {version}, and this profile-run reads up to format {FORMAT_VERSION}; upgrade it"
             )
         builder = TraceBuilder("saved run")
-        builder.metadata, builder.warnings = dict(run["metadata"]), list(run["warnings"])
+        builder.metadata, builder.warnings = {**run["metadata"], "saved_run_format": version}, list(run["warnings"])
         builder.process_labels = dict(database.rows("select id, text from processes"))
         name_ids = builder.name_ids(text for (text,) in database.rows("select text from names order by id"))
         for table, (kind, names) in _COLUMNS.items():

@@ -12,8 +12,9 @@ from .files import ForeignError, TraceFile, UnreadableError
 from .formats import csv_set_of, read_csv_set, read_file
 
 MOST_FILES = 20_000
+_COMPRESSED_SUFFIXES = (".gz", ".xz", ".bz2", ".zst")
 # In a folder, a file that is no trace is passed over in silence, unless it is named like one.
-_TRACE_SUFFIXES = {".json", ".gz", ".xz", ".bz2", ".zst", ".sqlite", ".db", ".rpd", ".nsys-rep", ".qdstrm", ".pftrace"}
+_TRACE_SUFFIXES = {*_COMPRESSED_SUFFIXES, ".json", ".sqlite", ".db", ".rpd", ".nsys-rep", ".qdstrm", ".pftrace"}
 
 
 def read_trace(*paths: str | os.PathLike[str]) -> Trace:
@@ -43,7 +44,7 @@ def read_trace(*paths: str | os.PathLike[str]) -> Trace:
     if not traces:
         raise InputError(printable(" ".join([f"{', '.join(map(str, paths))}: no trace found.", *notes[:3]])))
 
-    trace = merge_traces(_one_format_of_each(traces))
+    trace = merge_traces(_one_format_of_each(traces, notes))
     trace.warnings.extend(map(printable, notes))
     return trace
 
@@ -59,7 +60,7 @@ def _naming(path: Path) -> Iterator[None]:
 
 
 def _files(paths: list[Path]) -> list[Path]:
-    """Each file once. An nsys report is left out where its export lies beside it."""
+    """Each file once. A compressed file or an nsys report is left out where its unpacked form lies beside it."""
     found: dict[str, Path] = {}
     for path in paths:
         for file in _files_under(path) if path.is_dir() else [path]:
@@ -67,9 +68,13 @@ def _files(paths: list[Path]) -> list[Path]:
             if len(found) > MOST_FILES:
                 raise InputError(printable(f"{path}: holds more than the limit of {MOST_FILES:,} files"))
     files = set(found.values())
-    return [
-        file for file in found.values() if not (file.suffix == ".nsys-rep" and file.with_suffix(".sqlite") in files)
-    ]
+    return [file for file in found.values() if not files & _plainer_forms(file)]
+
+
+def _plainer_forms(file: Path) -> set[Path]:
+    if file.suffix == ".nsys-rep":
+        return {file.with_suffix(f".sqlite{suffix}") for suffix in ("", *_COMPRESSED_SUFFIXES)}
+    return {file.with_suffix("")} if file.suffix in _COMPRESSED_SUFFIXES else set()
 
 
 def _files_under(folder: Path) -> Iterator[Path]:
@@ -81,7 +86,7 @@ def _files_under(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
 
 
-def _one_format_of_each(traces: list[Trace]) -> list[Trace]:
+def _one_format_of_each(traces: list[Trace], notes: list[str]) -> list[Trace]:
     """rocprofv3 writes one run in several formats, and a saved run may lie beside its trace. Keep the fullest."""
     if len(traces) == 1:
         return traces
@@ -92,5 +97,8 @@ def _one_format_of_each(traces: list[Trace]) -> list[Trace]:
     kept = []
     for (kernel_count, _), alike in by_kernels.items():
         fullest = max(alike, key=lambda trace: (len(trace.ranges), len(trace.calls), len(trace.metadata)))
-        kept += [trace for trace in alike if not kernel_count or trace.metadata == fullest.metadata]
+        same_format = [trace for trace in alike if trace.metadata == fullest.metadata]
+        kept += same_format if kernel_count else alike
+        if kernel_count and len(same_format) > 1:
+            notes.append(f"{len(same_format)} files agree in their kernel time to the nanosecond; all were counted.")
     return kept

@@ -78,9 +78,7 @@ class TraceBuilder:
     def _without(self, table: Table, impossible: Array, noun: str) -> Table:
         if not impossible.any():
             return table
-        count = int(impossible.sum())
-        self.metadata[f"{noun.split()[-1]}s_left_out"] = count
-        self.warnings.append(f"Left out {counted(count, noun)} with impossible times.")
+        self.warnings.append(f"Left out {counted(int(impossible.sum()), noun)} with impossible times.")
         return table.take(~impossible)
 
 

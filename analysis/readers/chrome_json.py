@@ -15,7 +15,7 @@ LONGEST_HEADER = 2**26
 MOST_FAILED_CUTS = 8
 
 _EVENTS_START = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
-_BETWEEN_EVENTS = re.compile(rb'\}\s*(,)\s*\{\s*"(?:ph|name|cat|args|pid|tid|ts|dur)"')
+_BETWEEN_EVENTS = re.compile(rb'\}\s*(,)\s*\{\s*"')
 _STRING_VALUE = re.compile(rb'(?<=":)( *")(.*?)(?="\s*(?:,\s*"[^"]*"\s*:|\}\s*(?:[,}\]]|\Z)))')
 _NOT_A_VALUE = re.compile(rb'(?<=[^\\]":)\s*(?:-?(?:inf|nan|NaN|Infinity))?\s*(?=,\s*"|\})')
 _CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(32)), b" " * 32)
@@ -49,6 +49,8 @@ class ChromeTrace:
                 else:
                     pending += block
                     failed_cuts += 1
+            if failed_cuts == MOST_FAILED_CUTS:
+                _check_valid_so_far(head + pending)
             yield self._decode_rest(head + pending + stream.read())
 
     def _try_decode(self, batch: bytes) -> list[Any] | None:
@@ -72,7 +74,21 @@ class ChromeTrace:
         except msgspec.ValidationError as error:
             raise _unexpected(error) from error
         except msgspec.DecodeError as error:
-            raise UnreadableError(f"the JSON is cut short or damaged ({str(error).partition(' (byte')[0]})") from error
+            raise _damaged(error) from error
+
+
+def _check_valid_so_far(start: bytes) -> None:
+    """Tells damage from a very long event or a long tail after the events, without reading the rest of the file."""
+    try:
+        msgspec.json.decode(_mended(start[: start.rfind(b"}") + 1] or start), type=msgspec.Raw)
+    except msgspec.DecodeError as error:
+        if "truncated" not in str(error):
+            raise _damaged(error) from error
+
+
+def _damaged(error: msgspec.DecodeError) -> UnreadableError:
+    # The position counts from the start of a batch, so it would mislead.
+    return UnreadableError(f"the JSON is cut short or damaged ({str(error).partition(' (byte')[0]})")
 
 
 def _no_events(start: bytes) -> UnreadableError:
@@ -95,7 +111,7 @@ def _decode(decoder: msgspec.json.Decoder, text: bytes) -> Any:
 
 
 def _mended(text: bytes) -> bytes:
-    """Kineto writes names as they come: with control bytes, bad UTF-8, quotes and backslashes. And `inf` for a ratio."""
+    """Kineto writes names as they come, with control bytes, bad UTF-8, quotes and backslashes, and `inf` too."""
     text = text.decode(errors="replace").encode().translate(_CONTROLS_TO_SPACES)
     return _NOT_A_VALUE.sub(b"null", _STRING_VALUE.sub(_escaped, text))
 

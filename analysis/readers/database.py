@@ -79,9 +79,7 @@ class Database:
     def select(self, source: str, where: str = "1", **expressions: str) -> dict[str, Array]:
         """An array for each expression: int64, or `str` objects. No expression may give NULL."""
         query = f"select {', '.join(expressions.values())} from {source} where {where}"
-        with closing(adbc_driver_sqlite.connect(self._uri)) as database:
-            with adbc_driver_manager.AdbcConnection(database) as connection:
-                result = _run(connection, query)
+        result = _run(self._uri, query)
         return {key: _to_numpy(column) for key, column in zip(expressions, result.columns, strict=True)}
 
     def scan(self, table: str, where: str = "1", **expressions: str) -> Iterator[dict[str, Array]]:
@@ -98,9 +96,13 @@ class Database:
             yield from pool.map(read_stretch, range(first, last + 1, stride))
 
 
-def _run(connection: adbc_driver_manager.AdbcConnection, query: str) -> pyarrow.Table:
+def _run(uri: str, query: str) -> pyarrow.Table:
     # The driver's DB-API wrapper would import pyarrow.dataset, and pandas with it.
-    with adbc_driver_manager.AdbcStatement(connection) as statement:
+    with (
+        adbc_driver_sqlite.connect(uri) as database,
+        adbc_driver_manager.AdbcConnection(database) as connection,
+        adbc_driver_manager.AdbcStatement(connection) as statement,
+    ):
         statement.set_options(**{adbc_driver_sqlite.StatementOptions.BATCH_ROWS.value: "8192"})
         statement.set_sql_query(query)
         stream, _ = statement.execute_query()

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 SIZE_LIMIT = 16 * 2**30
 # Traces shrink to between a fifth and a hundredth. Refusing on the ratio spares unpacking 16 GiB to find out.
-EXPANSION_LIMIT = 500
+EXPANSION_LIMIT = 250
 EXPANSION_ALLOWANCE = 128 * 2**20
 HEAD_BYTES = 2**18
 
@@ -28,13 +28,13 @@ class ForeignError(UnreadableError):
     """A file is not a trace at all, so a folder's other files can be read without it."""
 
 
-def _open_zstandard(path: Path) -> Any:
+def _open_zstandard(file: BinaryIO) -> Any:
     import pyarrow
 
-    return pyarrow.input_stream(str(path), compression="zstd")
+    return pyarrow.input_stream(file, compression="zstd")
 
 
-_DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
+_DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ\x00": lzma.open,
     b"BZh": bz2.open,
@@ -62,12 +62,12 @@ class TraceFile:
     def open(self) -> Iterator[io.BufferedIOBase]:
         if self.size > SIZE_LIMIT:
             raise UnreadableError(f"larger than the limit of {SIZE_LIMIT / 2**30:g} GiB; record a shorter stretch")
-        if self._decompressor is None:
-            with self.path.open("rb") as file:
+        with self.path.open("rb") as file:
+            if self._decompressor is None:
                 yield file
-        else:
-            with self._decompressor(self.path) as stream:
-                yield _Unpacking(stream, self.size)
+            else:
+                with self._decompressor(file) as stream:
+                    yield _Unpacking(stream, file)
 
     def read(self) -> bytes:
         with self.open() as stream:
@@ -89,9 +89,9 @@ class TraceFile:
 class _Unpacking(io.BufferedIOBase):
     """A decompressing stream that stops at the limits."""
 
-    def __init__(self, stream: Any, packed_size: int) -> None:
+    def __init__(self, stream: Any, packed: BinaryIO) -> None:
         self._stream = stream
-        self._most = max(EXPANSION_ALLOWANCE, EXPANSION_LIMIT * packed_size)
+        self._packed = packed
         self._count = 0
 
     def read(self, size: int | None = -1) -> bytes:
@@ -106,6 +106,6 @@ class _Unpacking(io.BufferedIOBase):
         self._count += len(block)
         if self._count > SIZE_LIMIT:
             raise UnreadableError(f"unpacks to more than the limit of {SIZE_LIMIT / 2**30:g} GiB")
-        if self._count > self._most:
+        if self._count > max(EXPANSION_ALLOWANCE, EXPANSION_LIMIT * self._packed.tell()):
             raise UnreadableError(f"unpacks to more than the limit of {EXPANSION_LIMIT} times its size")
         return block

@@ -18,15 +18,16 @@ _RECORD_CATEGORIES = {
     **dict.fromkeys(("gpu_memset", "Memset"), Category.MEMSET),
 }
 _CALL_CATEGORIES = {"cuda_runtime", "cuda_driver", "Runtime"}
-_WANTED = {*_RECORD_CATEGORIES, *_CALL_CATEGORIES, "user_annotation", "Operator"}
-_OTHER_CATEGORIES = {"cpu_op", "python_function", "Trace"}
+_WANTED = {*_RECORD_CATEGORIES, *_CALL_CATEGORIES, "user_annotation"}
+_OPERATOR_CATEGORIES = {"Operator", "cpu_op"}
+_OTHER_CATEGORIES = {*_OPERATOR_CATEGORIES, "python_function", "Trace"}
 _NOTHING = msgspec.Raw(b"null")
 
 
 class _Event(msgspec.Struct, gc=False):
     """Nine events in ten are of no use, so all but the category stays undecoded until it is wanted."""
 
-    cat: Any = None
+    cat: str | int | None = None
     ph: msgspec.Raw = _NOTHING
     name: msgspec.Raw = _NOTHING
     pid: msgspec.Raw = _NOTHING
@@ -41,7 +42,7 @@ class _Arguments(msgspec.Struct, gc=False):
     device: Any = None
     stream: Any = None
     bytes: Any = 0
-    rank: Any = None
+    rank: int | str | None = None
 
 
 class _Wanted(msgspec.Struct, gc=False):
@@ -73,9 +74,10 @@ def read(file: TraceFile) -> Trace:
     chrome = ChromeTrace(file, _Event)
     is_kineto = False
     for batch in chrome:
-        wanted = _decoded([event for event in batch if type(event.cat) is str and event.cat in _WANTED])
-        is_kineto = is_kineto or bool(wanted) or any(str(event.cat) in _OTHER_CATEGORIES for event in batch)
-        _add_events(builder, lanes, wanted)
+        wanted = [event for event in batch if event.cat in _WANTED]
+        wanted += [event for event in batch if event.cat in _OPERATOR_CATEGORIES and _is_annotation(event)]
+        is_kineto = is_kineto or bool(wanted) or any(event.cat in _OTHER_CATEGORIES for event in batch)
+        _add_events(builder, lanes, _decoded(wanted))
     if not is_kineto and "schemaVersion" not in chrome.header:
         raise ForeignError("JSON, but it holds no events of the PyTorch profiler or rocprof")
 
@@ -91,6 +93,14 @@ def _header_value(chrome: ChromeTrace, key: str, kind: type) -> Any:
         return msgspec.json.decode(chrome.header.get(key, _NOTHING), type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None  # only labels come from the header
+
+
+def _is_annotation(operator: _Event) -> bool:
+    """Until 2022 annotations were listed among the operators. Under `cpu_op`, only steps can be told from them."""
+    name = bytes(operator.name)
+    if operator.cat == "cpu_op":
+        return name.startswith(b'"ProfilerStep#')
+    return b"::" not in name and b"Backward" not in name
 
 
 def _decoded(events: list[_Event]) -> list[_Wanted]:
@@ -146,16 +156,10 @@ def _add_events(builder: TraceBuilder, lanes: _Lanes, events: list[_Wanted]) -> 
         correlation=_integers([(event.args or _NO_ARGUMENTS).correlation for event in calls]),
         **lanes.of(calls),
     )
-    ranges = [event for event in events if _is_range(event)]
+    ranges = [event for event in events if event.cat not in _RECORD_CATEGORIES and event.cat not in _CALL_CATEGORIES]
     builder.add(
         Ranges, name=builder.name_ids(event.name or "" for event in ranges), **lanes.of(ranges), **_times(ranges)
     )
-
-
-def _is_range(event: _Wanted) -> bool:
-    # Files of 2021 list annotations among the operators, where only the profiler's own steps can be told apart.
-    is_old_step = event.cat == "Operator" and (event.name or "").startswith("ProfilerStep#")
-    return event.cat == "user_annotation" or is_old_step
 
 
 def _times(events: list[_Wanted]) -> dict[str, Array]:

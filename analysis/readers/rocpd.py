@@ -36,10 +36,10 @@ def read(database: Database) -> Trace:
     copies = select("memory_copies", name=text("name"), device=integer(gpu), stream=stream, bytes=integer("size"))
     builder.add(Records, category=Category.MEMCPY, name=builder.name_ids(copies.pop("name")), **copies)
 
-    calls = select("regions", "category not like 'MARKER_CORE%'", name=text("name"), thread=integer("tid"))
+    calls = select("regions", "category not like '%marker%'", name=text("name"), thread=integer("tid"))
     del calls["end"]
     builder.add(Calls, name=builder.name_ids(calls.pop("name")), **calls)
-    markers = select("regions", "category like 'MARKER_CORE%'", name=text(_RANGE_TEXT), thread=integer("tid"))
+    markers = select("regions", "category like '%marker%'", name=text(_RANGE_TEXT), thread=integer("tid"))
     add_markers(builder, markers.pop("name"), **markers)
 
     if "product_name" in database.columns("rocpd_info_agent"):

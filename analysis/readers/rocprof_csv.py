@@ -73,8 +73,8 @@ def _times(builder: TraceBuilder, table: CsvTable, header: Header, file: TraceFi
             raise UnreadableError(f"{file.path.name} has no column {names[0]}")
     if table.is_rounded(*_START) and (table.texts(*_START) == table.texts(*_END)).all():
         builder.warnings.append(
-            f"The durations are lost and count as 0: a spreadsheet rounded the timestamps, as in {table.texts(*_START)[0]}. "
-            "Use the profiler's own file."
+            "The durations are lost and count as 0: a spreadsheet rounded the timestamps, "
+            f"as in {table.texts(*_START)[0]}. Use the profiler's own file."
         )
         return {"start": np.ones(len(table), np.int64), "end": np.ones(len(table), np.int64)}
     start, end = table.integers(*_START), table.integers(*_END)
