@@ -1,0 +1,58 @@
+"""Argument checks for launchers. Each raises `ValueError` with what was expected and what came."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+
+INT32 = (torch.int32,)
+FLOAT32 = (torch.float32,)
+
+
+def launch_device(name: str, tensor: torch.Tensor) -> torch.device:
+    """The tensor's device, which must be the one that Triton launches on."""
+    device = tensor.device
+    if tensor.is_cuda:
+        if device.index != torch.cuda.current_device():
+            raise ValueError(f"{name}: expected the current device, cuda:{torch.cuda.current_device()}, got {device}")
+    elif device.type != "cpu" or not triton.knobs.runtime.interpret:
+        raise ValueError(f"{name}: expected a tensor on a GPU, got one on {device}")
+    return device
+
+
+def check_tensor(
+    name: str,
+    tensor: torch.Tensor,
+    shape: Sequence[int | str],
+    dtypes: Sequence[torch.dtype],
+    device: torch.device,
+    *,
+    dense_axes: int = 0,
+) -> None:
+    """Check one argument. A string in `shape` names an axis of any size.
+
+    The last `dense_axes` axes must be contiguous. Launchers never copy an argument to mend its layout, because the
+    hidden copy would distort a profile.
+    """
+    actual = tensor.shape
+    if len(actual) != len(shape) or any(
+        type(want) is int and want != got for want, got in zip(shape, actual, strict=True)
+    ):
+        raise ValueError(f"{name}: expected shape [{', '.join(map(str, shape))}], got {list(actual)}")
+    if tensor.dtype not in dtypes:
+        raise ValueError(f"{name}: expected dtype {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
+    if tensor.device != device:
+        raise ValueError(f"{name}: expected device {device}, got {tensor.device}")
+    if dense_axes and not tensor.is_contiguous():
+        dense_stride = 1
+        for axis in range(-1, -dense_axes - 1, -1):
+            if actual[axis] > 1 and tensor.stride(axis) != dense_stride:
+                raise ValueError(
+                    f"{name}: expected stride {dense_stride} on axis {len(actual) + axis}, got strides {tensor.stride()}"
+                )
+            dense_stride *= actual[axis]
+
+
+def check_range(name: str, value: int, low: int, high: int = 2**31 - 1) -> None:
+    if not low <= value <= high:
+        raise ValueError(f"{name}: expected {low} to {high}, got {value}")

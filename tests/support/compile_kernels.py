@@ -1,0 +1,53 @@
+"""Compile, without a GPU, every kernel that a function launches: `python compile_kernels.py ARCH FILE FUNCTION`.
+
+The function calls launchers on tensors of the `meta` device. Prints each kernel's name and its spilled bytes as JSON.
+"""
+
+import json
+import re
+import runpy
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from profile_run.kernels import card, checks
+
+TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx950": GPUTarget("hip", "gfx950", 64)}
+
+
+def spilled_bytes(kernel):
+    if "amdgcn" in kernel.asm:
+        return int(re.search(r"\.private_segment_fixed_size:\s*(\d+)", kernel.asm["amdgcn"])[1])
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def main(arch, path, function):
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: TARGETS[arch]
+        )
+    )
+    checks.launch_device = lambda name, tensor: tensor.device
+    card.card_of = lambda device: card.Card(arch, 132 if arch == "sm_90" else 256)
+    spills, run = {}, JITFunction.run
+
+    def compile_only(self, *arguments, grid, warmup, **options):
+        kernel = run(self, *arguments, grid=grid, warmup=True, **options)
+        spills[kernel.name] = max(spills.get(kernel.name, 0), spilled_bytes(kernel))
+
+    JITFunction.run = compile_only
+    runpy.run_path(path)[function]()
+    print(json.dumps(spills))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
