@@ -1,0 +1,39 @@
+"""What this card can do, measured with PyTorch's copy and its matrix products on random data."""
+
+from dataclasses import dataclass
+
+import torch
+
+from profile_run.profiler.benchmarks.case import Call, Trial, time_us
+
+_SIDE = 8192
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bandwidth_tb_s: float
+    bf16_tflop_s: float
+    fp8_tflop_s: float
+
+    def floor_us(self, trial: Trial) -> float:
+        arithmetic = trial.bf16_flops / self.bf16_tflop_s + trial.fp8_flops / self.fp8_tflop_s
+        return max(trial.bytes / self.bandwidth_tb_s, arithmetic) / 1e6
+
+
+def measure_ceilings() -> Ceilings:
+    source = torch.randn(2**28, device="cuda")
+    target = torch.empty_like(source)
+    matrix = torch.randn(_SIDE, _SIDE, dtype=torch.bfloat16, device="cuda")
+    narrow, one = matrix.to(torch.float8_e4m3fn), torch.ones((), device="cuda")
+
+    def tera_per_second(amount: int, call: Call) -> float:
+        return amount / time_us(call, flush_cache=True) / 1e6
+
+    return Ceilings(
+        tera_per_second(2 * source.nbytes, lambda: target.copy_(source)),
+        tera_per_second(2 * _SIDE**3, lambda: matrix @ matrix.T),
+        tera_per_second(
+            2 * _SIDE**3,
+            lambda: torch._scaled_mm(narrow, narrow.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True),
+        ),
+    )

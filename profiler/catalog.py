@@ -1,0 +1,88 @@
+"""The workloads and their fusions. Nothing here imports torch, so listing them needs only a plain install."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from profile_run.analysis.errors import InputError
+
+
+@dataclass(frozen=True)
+class Shape:
+    """How much of a workload runs."""
+
+    tokens: int  # in the prefill step
+    batch: int  # requests in the decode step
+    context: int  # tokens that each of those requests has, the new one included
+    layers: int
+    tp: int  # the layers take the shapes of one of this many tensor-parallel ranks
+    steps: int  # recorded in each phase
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    summary: str
+    module: str  # in `workloads`, with a `build` function as described there
+    default: Shape
+    tp_sizes: tuple[int, ...]
+    max_tokens: int
+
+    def shape(self, **options: int | None) -> Shape:
+        """The default shape with the given fields changed."""
+        shape = replace(self.default, **{name: value for name, value in options.items() if value is not None})
+        for name, value in vars(shape).items():
+            limit = self.max_tokens if name in ("tokens", "context") else MAX_COUNT
+            if not 1 <= value <= limit:
+                raise InputError(f"{name} must be from 1 to {limit}, not {value}")
+        if shape.tp not in self.tp_sizes:
+            raise InputError(f"tp must be one of {', '.join(map(str, self.tp_sizes))}, not {shape.tp}")
+        return shape
+
+
+@dataclass(frozen=True)
+class Fusion:
+    name: str
+    workload: str
+    summary: str
+    switch: str  # the keyword that turns it on in the workload's layers
+
+
+MAX_COUNT = 4096
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in [
+        Workload(
+            "m3",
+            "MiniMax-M3's sparse layers: projections and sparse planning",
+            "m3",
+            Shape(tokens=8192, batch=64, context=8192, layers=57, tp=1, steps=8),
+            tp_sizes=(1, 2, 4, 8),
+            max_tokens=2**20,
+        ),
+    ]
+}
+
+FUSIONS = {
+    fusion.name: fusion
+    for fusion in [
+        Fusion("m3-selector", "m3", "select in registers when a row has at most 128 blocks", "specialised_selector"),
+        Fusion(
+            "m3-zero-copy", "m3", "write a prefill's selection head-major, so the handoff copies nothing", "zero_copy"
+        ),
+    ]
+}
+
+
+def find_fusions(names: Sequence[str]) -> tuple[Workload, list[Fusion]]:
+    """The named fusions and the one workload that they belong to."""
+    if not names:
+        raise InputError(f"name a fusion: {', '.join(FUSIONS)}")
+    for name in names:
+        if name not in FUSIONS:
+            raise InputError(f"there is no fusion {name!r}; choose from {', '.join(FUSIONS)}")
+    fusions = [FUSIONS[name] for name in dict.fromkeys(names)]
+    workloads = sorted({fusion.workload for fusion in fusions})
+    if len(workloads) > 1:
+        raise InputError(f"one review runs one workload, and these fusions belong to {' and '.join(workloads)}")
+    return WORKLOADS[workloads[0]], fusions
