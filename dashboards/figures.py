@@ -14,13 +14,14 @@ from .selection import Entry, Timeline
 COLOURS = {"before": "#e0950b", "after": "#2f86d6", "trace": "#2f86d6"}
 LABEL_LENGTH = 28
 HOVER_LENGTH = 80
+_PALEST = 0.25
 _BAR_PIXELS = 17
-_AXIS_PIXELS = 52
+_AXIS_PIXELS = 46
 
 
-def bar_figure(entries: Sequence[Entry], sides: Sequence[str]) -> go.Figure:
+def bar_figure(entries: Sequence[Entry], sides: Sequence[str], unit: str) -> go.Figure:
     """A bar for each entry and side, labelled with its value."""
-    figure = _figure([entry.name for entry in entries], len(sides), "ms per step")
+    figure = _figure([entry.name for entry in entries], len(sides), unit)
     for number, side in enumerate(sides):
         labels = [milliseconds(entry.ms[number]) + (_change(entry) if side == "after" else "") for entry in entries]
         figure.add_bar(
@@ -45,14 +46,11 @@ def bar_figure(entries: Sequence[Entry], sides: Sequence[str]) -> go.Figure:
 def timeline_figure(timeline: Timeline) -> go.Figure:
     """Every side on one time axis. An outline keeps a record visible when it is narrower than a pixel."""
     end_ns = max((int(spans.end.max()) for spans in timeline.spans.values() if len(spans)), default=0)
-    unit, ns_per_unit = ("ms", 1e6) if end_ns >= 2e6 else ("µs", 1e3)
+    unit, ns_per_unit = ("s", 1e9) if end_ns >= 2e9 else ("ms", 1e6) if end_ns >= 2e6 else ("µs", 1e3)
     figure = _figure(timeline.lanes, len(timeline.spans), unit)
     for side, spans in timeline.spans.items():
-        names = [
-            _text(name, HOVER_LENGTH) if records == 1 else f"{counted(records, 'record')}, with the gaps between"
-            for name, records in zip(spans.name, spans.records, strict=True)
-        ]
         lengths = spans.end - spans.start
+        filled = (spans.ns.clip(lower=1) / lengths.clip(lower=1)).clip(upper=1)  # joined records have gaps between
         figure.add_bar(
             name=side,
             orientation="h",
@@ -60,9 +58,16 @@ def timeline_figure(timeline: Timeline) -> go.Figure:
             x=(lengths / ns_per_unit).tolist(),
             y=spans.lane.tolist(),
             offsetgroup=side,
-            marker={"color": COLOURS[side], "line": {"color": COLOURS[side], "width": 0.7}},
+            marker={
+                "color": COLOURS[side],
+                "opacity": (_PALEST + (1 - _PALEST) * filled).round(2).tolist(),
+                "line": {"color": COLOURS[side], "width": 0.7},
+            },
             hoverinfo="text",
-            hovertext=[f"{name}<br>{ns / 1e3:,.1f} µs" for name, ns in zip(names, lengths, strict=True)],
+            hovertext=[
+                f"{_text(name, HOVER_LENGTH) if records == 1 else counted(records, 'record')}<br>{ns / 1e3:,.1f} µs"
+                for name, records, ns in zip(spans.name, spans.records, spans.ns, strict=True)
+            ],
         )
     figure.update_layout(margin_r=16, xaxis_range=[-0.004 * end_ns / ns_per_unit, 1.004 * end_ns / ns_per_unit])
     return figure
@@ -83,7 +88,12 @@ def _figure(rows: Sequence[str], sides: int, unit: str) -> go.Figure:
             "bargap": 0.25,
             "bargroupgap": 0.12,
             "hoverlabel": {"bgcolor": "#1c2430", "font": {"color": "#ffffff"}},
-            "xaxis": {"title": {"text": unit, "standoff": 6}, "zeroline": False, "showgrid": True, "tickangle": 0},
+            "xaxis": {
+                "title": {"text": unit, "standoff": 6, "font": {"size": 12}},
+                "zeroline": False,
+                "showgrid": True,
+                "tickangle": 0,
+            },
             "yaxis": {
                 "tickvals": list(range(len(rows))),
                 "ticktext": [_text(row, LABEL_LENGTH) for row in rows],

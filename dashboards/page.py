@@ -43,6 +43,10 @@ class Section:
     def is_step(self) -> bool:
         return self.phase not in (OUTSIDE_STEPS, WITHOUT_STEPS)
 
+    @property
+    def unit(self) -> str:
+        return "ms per step" if self.is_step else "ms per process"
+
 
 def render_html(result: Report | Comparison) -> str:
     """The whole page, Plotly included."""
@@ -94,13 +98,13 @@ def _section(result: Report | Comparison, phase: str, tables: list[Table]) -> Se
     panels = selection.choose_panels(stages)
     for panel in panels:
         title = f"Inside {panel.parent[-1]}" if panel.parent else "By stage"
-        note = f"Not drawn: {wording.counted(panel.omitted, 'smaller stage')}." if panel.omitted else ""
-        section.bars.append(Chart(title, bar_figure(panel.entries, list(sides)), note))
-    section.bars.append(Chart("By kind", bar_figure(kinds, list(sides))))
+        note = f"Not drawn: {wording.counted(panel.omitted, 'other stage')}." if panel.omitted else ""
+        section.bars.append(Chart(title, bar_figure(panel.entries, list(sides), section.unit), note))
+    section.bars.append(Chart("By kind", bar_figure(kinds, list(sides), section.unit)))
 
     if phase != OUTSIDE_STEPS:
         step = {side: report.timeline(phase) for side, report in sides.items() if phase in report.breakdown}
-        title = "One step, of median length" if section.is_step else "The whole run"
+        title = "One step, of median length" if section.is_step else "The whole run of one process"
         section.timelines.append(_timeline(title, step, stages))
         if stage := selection.choose_close_up(panels):
             visit = {side: selection.one_visit(records, stage) for side, records in step.items()}
@@ -111,7 +115,7 @@ def _section(result: Report | Comparison, phase: str, tables: list[Table]) -> Se
 
 def _timeline(title: str, records: dict[str, pd.DataFrame], stages: dict[StagePath, Entry]) -> Chart:
     timeline = selection.lay_out(records, stages)
-    note = "There are too many records to draw singly: close neighbours are joined. " if timeline.merged else ""
+    note = "Neighbouring records are joined; the paler a bar, the more of it is gaps. " if timeline.merged else ""
     return Chart(title, timeline_figure(timeline), note + "Drag to zoom, double-click to go back.")
 
 

@@ -51,7 +51,7 @@ class Panel:
 
 @dataclass(frozen=True)
 class Timeline:
-    """`spans` has a frame for each side, with `lane` (an index into `lanes`), `start`, `end`, `records` and `name`."""
+    """A frame for each side: `lane` (indexes `lanes`), `start`, `end`, and the `records`, `ns` and `name` within."""
 
     lanes: list[str]
     spans: dict[str, pd.DataFrame]
@@ -119,7 +119,7 @@ def one_visit(records: pd.DataFrame, stage: StagePath) -> pd.DataFrame:
     if not visits.ngroups:
         return records[inside]
     bounds = visits.agg(start=("start_ns", "min"), end=("end_ns", "max"))
-    start, end = bounds.iloc[np.argsort(bounds.end - bounds.start, kind="stable").iloc[(len(bounds) - 1) // 2]]
+    start, end = bounds.loc[(bounds.end - bounds.start).sort_values(kind="stable").index[(len(bounds) - 1) // 2]]
     chosen = records[inside & records.start_ns.between(start, end)]
     return chosen.assign(start_ns=chosen.start_ns - start)
 
@@ -154,7 +154,7 @@ def _spans(records: pd.DataFrame, lane: pd.Series) -> pd.DataFrame:
     """A span for each record. Past `MOST_SPANS`, the neighbours in a lane that are closest are joined."""
     spans = pd.DataFrame(
         {"lane": lane, "start": records.start_ns, "end": records.start_ns + records.duration_ns}
-    ).assign(name=records.short_name)
+    ).assign(ns=records.duration_ns, name=records.short_name)
     spans = spans.sort_values(["lane", "start"])
     reach = spans.groupby("lane").end.cummax().groupby(spans.lane).shift()
     gap = (spans.start - reach).astype(float).fillna(np.inf)
@@ -164,5 +164,6 @@ def _spans(records: pd.DataFrame, lane: pd.Series) -> pd.DataFrame:
         start=("start", "min"),
         end=("end", "max"),
         records=("start", "size"),
+        ns=("ns", "sum"),
         name=("name", "first"),
     )

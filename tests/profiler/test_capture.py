@@ -74,12 +74,17 @@ def test_nsys_follows_child_processes_and_leaves_no_environment(tmp_path, scratc
 
 @needs_nsys
 def test_nsys_keeps_the_trace_of_a_crash(tmp_path):
-    # The last moments before a crash never leave the program's memory.
-    program = python("import nvtx, os, time; nvtx.mark('before'); time.sleep(2.5); os.abort()")
+    program = python("""
+        import nvtx, os, time
+        for name in ["early"] + ["late"] * 25:  # the last of which may never leave the program's memory
+            nvtx.mark(name)
+            time.sleep(0.1)
+        os.abort()
+    """)
     result = capture(program, tmp_path / "out", backend="nsys")
     assert result.returncode == 134
     assert "killed by SIGABRT" in result.warnings[0]
-    assert range_names(result.traces[0]) == ["before"]
+    assert range_names(result.traces[0])[0] == "early"
 
 
 @needs_nsys
