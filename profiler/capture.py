@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,7 +58,7 @@ def capture(
     scratch = Path(tempfile.mkdtemp(prefix="profile-run-"))
     try:
         environment = os.environ | (marking_environment(tool, scratch) if marked else {})
-        returncode, interrupted = _run(tool.wrap(command, scratch, window), environment)
+        returncode, interrupted = _run(tool.wrap(command, scratch, window), environment, lambda: tool.stop(scratch))
     except OSError as error:
         shutil.rmtree(scratch)
         raise CaptureError(f"{command[0]}: cannot be started under {tool.name}: {error.strerror}") from error
@@ -74,7 +75,7 @@ def capture(
     ending = _describe_ending(command[0], returncode, interrupted)
     if not traces:
         raise CaptureError(f"{tool.name} recorded nothing: {ending or _why_nothing(window)}")
-    warnings = [f"{ending}; what was recorded until then is kept, and may lack the last kernels"] if ending else []
+    warnings = [f"{ending}; what was recorded until then is kept, and may lack its last moments"] if ending else []
     return Capture(tool.name, traces, returncode, interrupted, warnings)
 
 
@@ -91,21 +92,23 @@ def _check_request(command: list[str], window: Window) -> None:
         raise CaptureError(f"the duration must be more than 0 seconds, not {window.duration_s}")
 
 
-def _run(command: list[str], environment: dict[str, str]) -> tuple[int, bool]:
+def _run(command: list[str], environment: dict[str, str], stop_recording: Callable[[], None]) -> tuple[int, bool]:
     """Wait for the command through Ctrl-C, which it needs time to answer. Returns its status and whether one came."""
     # In a session of its own the tool gets each interrupt once, from here, whether a terminal or a notebook sent it.
     process = subprocess.Popen(command, env=environment, stdout=_STDERR, start_new_session=True)
-    escalation = iter([signal.SIGINT, signal.SIGTERM])
-    interrupted = False
+    interrupts = 0
     while process.returncode is None:
         try:
+            if interrupts == 1:
+                logger.warning("saving the trace and stopping the program; another Ctrl-C may lose the trace")
+                stop_recording()
+            if interrupts:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, {1: signal.SIGINT, 2: signal.SIGTERM}.get(interrupts, signal.SIGKILL))
             process.wait()
         except KeyboardInterrupt:
-            interrupted = True
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, next(escalation, signal.SIGKILL))
-            logger.warning("stopping the program and saving the trace; another Ctrl-C may lose it")
-    if interrupted:
+            interrupts += 1
+    if interrupts:
         return _KILLED + signal.SIGINT, True
     return (process.returncode if process.returncode >= 0 else _KILLED - process.returncode), False
 

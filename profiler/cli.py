@@ -14,6 +14,7 @@ from typer import Argument, Option
 
 from profile_run import analysis
 from profile_run.analysis import InputError
+from profile_run.analysis.tables import format_json, format_table
 
 from . import terminal
 from .output import check_new_file, create_folder, fresh_folder_name, write_new_file
@@ -137,7 +138,7 @@ def capture(
     directory = output or fresh_folder_name("capture")
     result = capture(command, directory, backend=backend, marked=marked, delay_s=delay, duration_s=duration)
     terminal.warn(result.warnings)
-    print(*result.traces, sep="\n")
+    terminal.put("\n".join(map(str, result.traces)))
     if result.returncode and not result.interrupted:
         raise typer.Exit(BAD_INPUT)
 
@@ -181,22 +182,17 @@ def compare(
 
 @app.command()
 def bench(
-    cases: Annotated[list[str] | None, Argument(metavar="CASE", help="By default, all.")] = None,
+    cases: Annotated[list[str] | None, Argument(metavar="CASE", help="By default, all; * ends a prefix.")] = None,
     format: FormatOption = Format.table,
 ) -> None:
     """Time our kernels beside their peers and the card's ceilings."""
-    from profile_run.analysis.tables import format_json
-
     from .doctor import require_kernel_packages
 
     require_kernel_packages()
     from .benchmarks import run_benchmarks
 
     result = run_benchmarks(cases or [], terminal.progress_lines())
-    if format == Format.json:
-        print(format_json(result.to_dict()))
-    else:
-        terminal.show_frame(result.table(), result.to_dict()["device"], format)
+    terminal.put(format_json(result.to_dict()) if format == Format.json else format_table(result.table(), format))
 
 
 @app.command()
@@ -211,7 +207,6 @@ def doctor(format: FormatOption = Format.table) -> None:
 
 def main() -> None:
     logging.getLogger("profile_run").addHandler(terminal.WarningHandler())
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # as in `| head`: end quietly, and not with the gate's status
     for ending in (signal.SIGTERM, signal.SIGHUP):  # treated as Ctrl-C, so that a capture is stopped and kept
         if signal.getsignal(ending) != signal.SIG_IGN:
             signal.signal(ending, signal.default_int_handler)

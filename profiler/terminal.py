@@ -1,26 +1,39 @@
 """What the commands print: results on standard output; progress, warnings and errors on standard error."""
 
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from contextlib import contextmanager, suppress
+from typing import Any, TextIO
 
 from rich.console import Console
 
 from profile_run import analysis
 from profile_run.analysis.tables import Column, Table, format_json, format_table, printable
 
-if TYPE_CHECKING:
-    import pandas
 
-_stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+class _Messages(Console):
+    def on_broken_pipe(self) -> None:
+        """Carry on unheard, where rich would exit: Ctrl-C also ends a `| tee`, and the trace is still to be saved."""
+        _discard(sys.stderr)
+
+
+_stderr = _Messages(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def put(result: str) -> None:
+    """A reader that has had enough, such as `head`, does not change the exit status."""
+    try:
+        print(result, flush=True)
+    except BrokenPipeError:
+        _discard(sys.stdout)
 
 
 def say(message: str, style: str | None = None) -> None:
-    sys.stdout.flush()  # keeps the order when both streams go to one pipe
-    _stderr.print(printable(message), style=style)
+    with suppress(OSError):  # the terminal has hung up
+        _stderr.print(printable(message), style=style)
 
 
 def warn(warnings: Iterable[str]) -> None:
@@ -49,33 +62,26 @@ def progress_lines() -> Callable[[str], None]:
 
 
 def show(result: "analysis.Report | analysis.Comparison", format: str) -> None:
-    print(analysis.render(result, format))
+    put(analysis.render(result, format))
     warn(result.warnings)
 
 
 def show_each(comparisons: Mapping[str, "analysis.Comparison"], format: str) -> None:
     """Several fusions' comparisons as one document: JSON is keyed by fusion, and CSV gains a column for it."""
     if format == "json":
-        print(format_json({name: comparison.to_dict() for name, comparison in comparisons.items()}))
+        put(format_json({name: comparison.to_dict() for name, comparison in comparisons.items()}))
     elif format == "csv":
         sheets = {name: analysis.render(comparison, format).split("\n") for name, comparison in comparisons.items()}
-        print(f"fusion,{next(iter(sheets.values()))[0]}")
-        print("\n".join(f"{name},{line}" for name, lines in sheets.items() for line in lines[1:]))
+        put(f"fusion,{next(iter(sheets.values()))[0]}")
+        put("\n".join(f"{name},{line}" for name, lines in sheets.items() for line in lines[1:]))
     else:
-        print("\n\n".join(f"## {name}\n\n{analysis.render(each, format)}" for name, each in comparisons.items()))
+        put("\n\n".join(f"## {name}\n\n{analysis.render(each, format)}" for name, each in comparisons.items()))
     warn(f"{name}: {warning}" for name, comparison in comparisons.items() for warning in comparison.warnings)
 
 
 def show_rows(rows: Sequence[Mapping[str, Any]], keys: Sequence[str], format: str) -> None:
-    print(format_table(Table([Column(key) for key in keys], rows), format))
+    put(format_table(Table([Column(key) for key in keys], rows), format))
 
 
-def show_frame(frame: "pandas.DataFrame", title: str, format: str) -> None:
-    numeric = frame.select_dtypes("number").columns
-    columns = [Column(key, number_format=_figure if key in numeric else None) for key in frame.columns]
-    rows = frame.astype(object).where(frame.notna(), None).to_dict("records")
-    print(format_table(Table(columns, rows, title), format))
-
-
-def _figure(value: float) -> str:
-    return f"{value:,}" if isinstance(value, int) else f"{value:,.2f}"
+def _discard(stream: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -46,6 +46,9 @@ class Backend(ABC):
     def recording(self, scratch: Path) -> AbstractContextManager[None]:
         """Inside the captured process: record for as long as the context is open."""
 
+    def stop(self, scratch: Path) -> None:  # noqa: B027
+        """End the recording before the program is interrupted. A tool that saves all on SIGINT needs nothing here."""
+
     @abstractmethod
     def collect(self, scratch: Path, directory: Path) -> list[Path]:
         """Put the traces in `directory`, free of environment variables, and return those to give to `read_trace`."""

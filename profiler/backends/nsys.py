@@ -39,7 +39,7 @@ class Nsys(Backend):
 
     def wrap(self, command: list[str], scratch: Path, window: Window) -> list[str]:
         output = str(scratch / "trace").replace("%", "%%")  # nsys expands %p, %h and the like
-        options = [*_OPTIONS, f"--output={output}"]
+        options = [*_OPTIONS, f"--output={output}", f"--session-new={scratch.name}"]
         if window.marked:
             options += ["--capture-range=cudaProfilerApi", "--capture-range-end=stop"]
         else:  # records wait in the program's memory until they are flushed, and die with it in a crash
@@ -57,6 +57,10 @@ class Nsys(Backend):
         with torch.cuda.profiler.profile():
             yield
 
+    def stop(self, scratch: Path) -> None:
+        # On SIGINT alone nsys drops what the program has not flushed. This fails harmlessly if it is not recording.
+        _run([str(find_nsys()), "stop", f"--session={scratch.name}"])
+
     def collect(self, scratch: Path, directory: Path) -> list[Path]:
         report, export, trace = scratch / "trace.nsys-rep", scratch / "trace.sqlite", directory / "trace.sqlite"
         if not report.exists():
@@ -71,7 +75,7 @@ class Nsys(Backend):
         return [trace]
 
     def _check_by_capturing(self, nsys: Path) -> None:
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory(prefix="profile-run-") as scratch:
             trial = _run(self.wrap(["true"], Path(scratch), Window()))
             if not any(Path(scratch).glob("*.nsys-rep")):
                 raise CaptureError(f"{nsys} wrote no report in a trial capture: {_last_words(trial)}")

@@ -53,9 +53,8 @@ class Rocprofv3(Backend):
 
     def collect(self, scratch: Path, directory: Path) -> list[Path]:
         # Each process writes a set of files, and a launcher such as torchrun writes one with no kernels.
-        traces = []
-        for kernels in sorted(scratch.rglob("*_kernel_trace.csv")):
+        kernel_files = list(scratch.rglob("*_kernel_trace.csv"))
+        for kernels in kernel_files:
             for file in list(kernels.parent.glob(kernels.name.removesuffix("kernel_trace.csv") + "*.csv")):
                 shutil.move(file, directory / file.name)
-            traces.append(directory / kernels.name)
-        return traces
+        return [directory] if kernel_files else []

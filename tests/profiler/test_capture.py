@@ -13,13 +13,20 @@ from contextlib import closing
 
 import pytest
 
-from profile_run.analysis.errors import InputError
+from profile_run.analysis import InputError, read_trace
 from profile_run.analysis.nsys_tool import find_nsys
 from profile_run.profiler.backends import BACKENDS, CaptureError, choose_backend, nsys, recording
 from profile_run.profiler.capture import capture
 
 needs_nsys = pytest.mark.skipif(find_nsys() is None, reason="needs nsys")
 SECRET = "planted-secret-4711"
+ROCPROFV3_FILES = {
+    "agent_info": "Node_Id,Logical_Node_Id,Agent_Type,Name,Product_Name\n1,1,GPU,gfx942,Made-up GPU\n",
+    "kernel_trace": "Agent_Id,Queue_Id,Thread_Id,Kernel_Name,Correlation_Id,Start_Timestamp,End_Timestamp\n"
+    "1,1,PID,add,1,300,400\n",
+    "hip_api_trace": "Domain,Function,Process_Id,Thread_Id,Correlation_Id,Start_Timestamp,End_Timestamp\n"
+    "HIP_RUNTIME_API,hipLaunchKernel,PID,PID,1,100,200\n",
+}
 
 
 def python(source):
@@ -104,15 +111,19 @@ def test_nsys_skips_the_delay_and_stops_after_the_duration(tmp_path):
 
 
 @needs_nsys
-def test_ctrl_c_keeps_the_trace(tmp_path):
+@pytest.mark.parametrize("heard", [True, False], ids=["terminal", "tee-ended-too"])
+def test_ctrl_c_keeps_the_trace(tmp_path, heard):
     program = python("import nvtx, time; nvtx.mark('running'); print('ready', flush=True); time.sleep(60)")
     command = [sys.executable, "-m", "profile_run.profiler", "capture", "--backend", "nsys", "-o", tmp_path / "out"]
     with subprocess.Popen([*command, "--", *program], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as cli:
         next(line for line in cli.stderr if "ready" in line)
+        if not heard:
+            cli.stderr.close()
         cli.send_signal(signal.SIGINT)
-        out, err = cli.communicate(timeout=30)
+        if heard:
+            assert "was interrupted; what was recorded until then is kept" in cli.stderr.read()
+        out = cli.stdout.read()
     assert cli.returncode == 0
-    assert "was interrupted; what was recorded until then is kept" in err
     assert range_names(out.strip()) == ["running"]
 
 
@@ -193,8 +204,9 @@ def rocprofv3_arguments(tmp_path, monkeypatch):
         pathlib.Path({str(tmp_path / "arguments")!r}).write_text(" ".join(arguments))
         folder, name = (arguments[arguments.index(flag) + 1] for flag in ("--output-directory", "--output-file"))
         for pid in ("10", "11", "110"):
-            for kind in ["agent_info"] if pid == "10" else ["agent_info", "kernel_trace", "hip_api_trace"]:
-                pathlib.Path(folder, name.replace("%pid%", pid) + f"_{{kind}}.csv").touch()
+            for kind in ["agent_info"] if pid == "10" else {list(ROCPROFV3_FILES)}:
+                text = {ROCPROFV3_FILES!r}[kind].replace("PID", pid)
+                pathlib.Path(folder, name.replace("%pid%", pid) + f"_{{kind}}.csv").write_text(text)
         os.environ["LD_PRELOAD"] = os.environ.get("FAKE_ROCTX", "")
         command = arguments[arguments.index("--") + 1 :]
         os.execvp(command[0], command)
@@ -210,7 +222,8 @@ def rocprofv3_arguments(tmp_path, monkeypatch):
 )
 def test_rocprofv3_keeps_each_rank_and_gets_the_period(tmp_path, rocprofv3_arguments, window, period):
     result = capture(["true", "--flag"], tmp_path / "out", backend="rocprofv3", **window)
-    assert {trace.name for trace in result.traces} == {"trace_11_kernel_trace.csv", "trace_110_kernel_trace.csv"}
+    trace = read_trace(*result.traces)
+    assert (len(trace.processes), len(trace.records), len(trace.calls)) == (2, 2, 2)
     assert len(list((tmp_path / "out").iterdir())) == 6
     assert f"--collection-period {period}" in rocprofv3_arguments()
     assert rocprofv3_arguments().endswith("--collection-period-unit msec -- true --flag")

@@ -8,12 +8,12 @@ import sys
 import types
 from pathlib import Path
 
-import pandas as pd
 import pytest
 import typer
 from made_up_runs import AFTER, BEFORE, write_run
 
 from profile_run.analysis import InputError
+from profile_run.analysis.tables import Column, Table
 from profile_run.profiler import cli, demo, fusion
 from profile_run.profiler.backends import BACKENDS, CaptureError
 from profile_run.profiler.catalog import FUSIONS, WORKLOADS
@@ -158,14 +158,14 @@ def test_all_fusions_are_one_document_with_a_folder_each(run, monkeypatch, befor
     assert {(row["fusion"], row["phase"]) for row in rows} == {(f, p) for f in FUSIONS for p in ("prefill", "decode")}
 
 
-def test_bench_leaves_a_missing_peer_blank(run, monkeypatch):
-    table = pd.DataFrame({"case": ["a", "b"], "us": [1234.5, 2.0], "peer": [None, 3.0]})
-    result = types.SimpleNamespace(table=lambda: table, to_dict=lambda: {"device": "Made-up GPU"})
-    module = types.SimpleNamespace(run_benchmarks=lambda cases, progress: result)
-    monkeypatch.setitem(sys.modules, "profile_run.profiler.benchmarks", module)
-    assert run("bench", "--format", "csv")[1] == "case,us,peer\na,1234.5,\nb,2.0,3.0\n"
-    assert json.loads(run("bench", "--format", "json")[1]) == {"device": "Made-up GPU"}
-    assert run("bench")[1].splitlines()[3].split() == ["a", "1,234.50"]
+def test_bench_prints_the_cases_asked_for(run, monkeypatch):
+    def run_benchmarks(cases, progress):
+        rows = [{"case": case} for case in cases]
+        return types.SimpleNamespace(table=lambda: Table([Column("case")], rows), to_dict=lambda: {"cases": rows})
+
+    monkeypatch.setattr("profile_run.profiler.benchmarks.run_benchmarks", run_benchmarks)
+    assert run("bench", "a", "b", "--format", "csv")[1] == "case\na\nb\n"
+    assert json.loads(run("bench", "a", "--format", "json")[1]) == {"cases": [{"case": "a"}]}
 
 
 def test_list_names_the_catalog(run):
