@@ -10,7 +10,8 @@ from .kinds import KINDS, kernel_kind
 from .labels import OUTSIDE_STEPS, WITHOUT_STEPS, StepLabel
 from .launches import NO_LAUNCH, Launches, Role, find_launches
 from .model import NEVER, Category, Trace
-from .open_ranges import DEEPEST_NESTING, NO_STEP, OpenRanges, Placement, RangeMeanings
+from .open_ranges import DEEPEST_NESTING, NO_STEP, OpenRanges, Placement
+from .range_meanings import RangeMeanings
 from .rules import Rules, first_match
 from .stage_paths import ROOT, UNATTRIBUTED, StagePaths
 from .wording import counted
@@ -138,9 +139,8 @@ def _number_steps(
     for key, process_id, replays in zip(
         *(array[order].tolist() for array in (keys, process, whole_replays)), strict=True
     ):
-        name_id = int(step_names[key]) if key >= 0 else None
-        name, label = ("", outside) if name_id is None else (trace.names[name_id], meanings.steps[name_id])
-        steps.append(Step(process_id, name, label, replays))
+        name, label = ("", None) if key < 0 else (trace.names[step_names[key]], meanings.step(step_names[key]))
+        steps.append(Step(process_id, name, label or outside, replays))
     return np.argsort(order)[codes], steps
 
 

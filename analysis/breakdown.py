@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +15,7 @@ from .rules import StagePath
 from .step_times import StepTimes, time_steps
 
 
-@dataclass(frozen=True)
-class Tally:
+class Tally(NamedTuple):
     """Sums over all steps of a phase."""
 
     calls: int = 0
@@ -25,8 +25,7 @@ class Tally:
     inferred: bool = False
 
 
-@dataclass(frozen=True)
-class KernelTally:
+class KernelTally(NamedTuple):
     name: str
     kind: str
     calls: int
@@ -57,7 +56,7 @@ class Phase:
 
     @property
     def steps(self) -> int:
-        return len(self.times)
+        return len(self.step_ids)
 
     def total(self, column: str) -> int:
         """The sum over all steps of a column of `StepTimes`."""

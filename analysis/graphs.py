@@ -9,7 +9,8 @@ import numpy as np
 from .arrays import Array, dense_codes, groups, pair_codes, run_starts, sort_order
 from .launches import Launches, Role
 from .model import NEVER, Category, Trace
-from .open_ranges import NO_STEP, OpenRanges, Placement, RangeMeanings
+from .open_ranges import NO_STEP, OpenRanges, Placement
+from .range_meanings import RangeMeanings
 from .stage_paths import ROOT, StagePaths
 
 NO_CAPTURE = -1

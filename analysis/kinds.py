@@ -21,7 +21,7 @@ _PATTERNS = [
             "attention",
             r"attention|attn|fmha|sdpa|flash_?(fwd|bwd|mla|kda)|flash::|\bmha|_mha|(?<![a-z])mla(?![a-z])|xqa"
             r"|batch(prefill|decode)|mergestates|^(aiter::)?pa_|aiter\d+pa_|^reduce_segments|^_fwd_(grouped_)?kernel"
-            r"|^bwd_kernel_d[kq]|gated_delta|(?<![a-z])kda(?![a-z])",
+            r"|^bwd_kernel_d[kq]|gqa_sparse|gated_delta|(?<![a-z])kda(?![a-z])",
         ),
         (
             "GEMM",
@@ -39,7 +39,7 @@ _PATTERNS = [
         (
             "elementwise",
             r"elementwise|pointwise|eltwise|reduce|softmax|silu|gelu|relu|swiglu|sigmoid|act_and_mul|activation|rotary"
-            r"|rope|quant|cvt_|convert|cast|fill|memset|index_?select|gather|scatter|embedding|get_rows|dropout"
+            r"|rope|quant|cvt_|convert|cast|fill|memset|index_?select|indexing|gather|scatter|embedding|get_rows|dropout"
             r"|multi_tensor_apply|finalize|moe_sum|unary|binary|subtensorop|optensor|scale_|pool",
         ),
     )
@@ -47,10 +47,12 @@ _PATTERNS = [
 # Kernels that only run the functor they are given: their template arguments say what they do.
 _WRAPPER = re.compile(r"::kernel\d?$|::device_kernel$|::kentry$|^kernel$")
 _ANONYMOUS = re.compile(r"\(anonymous namespace\)::|<unnamed>::|^void ")
+_TORCH_OPERATION = re.compile(r"\b\w*(?:Functor|_kernel|KernelImpl|Ops)\w*")
+_TORCH_ADAPTER = re.compile(r"gpu_\w*kernel\w*|[AB]?UnaryFunctor|BinaryFunctor")
 _RETURN_TYPE = re.compile(r"^std::enable_if<.*?>::type ")
 
 
-def short_name(name: str) -> str:
+def function_name(name: str) -> str:
     """A C++ kernel's qualified name, without its return type, template arguments and parameters."""
     if "<" not in name and not name.endswith(")"):
         return name
@@ -58,9 +60,25 @@ def short_name(name: str) -> str:
     return re.split(r"[<(]", bare, maxsplit=1)[0].strip() or name
 
 
+def short_name(name: str) -> str:
+    """A name for a narrow column. For PyTorch's and CUTLASS's generic kernels, it says what they were given to run."""
+    if name.startswith(("Memcpy", "Memset")):
+        return name
+    function = function_name(name)
+    if function.startswith("at::native::"):
+        function = function.removeprefix("at::native::")
+        generic = next((word for word in ("elementwise", "reduce") if f"{word}_kernel" in function), None)
+        operations = _TORCH_OPERATION.findall(name.partition("<")[2]) if generic else []
+        specific = [operation for operation in operations if not _TORCH_ADAPTER.fullmatch(operation)]
+        return f"{generic}: {specific[0]}" if specific else function
+    if _WRAPPER.search(function.lower()) and "<" in name:
+        return function_name(name.partition("<")[2]).partition(">")[0] or function
+    return function
+
+
 def kernel_kind(name: str) -> str:
     """Template arguments name types from all over (`cutlass::bfloat16_t`), so they count only for a wrapper."""
-    function = short_name(name).lower()
+    function = function_name(name).lower()
     if "elementwise_kernel" in function:
         return "copy" if re.search(r"copy_kernel|CopyFunctor", name) and "index" not in function else "elementwise"
     subject = name.lower() if _WRAPPER.search(function) else function

@@ -8,11 +8,13 @@ WITHOUT_STEPS = "all"
 GENERIC_PHASE = "step"
 PHASE_ORDER = ("prefill", "mixed", "decode", "verify")
 
-_OPERATOR_SUFFIX = re.compile(r", (?:op_id|seq|stashed seq|sizes|input_op_ids) = ")  # from PyTorch's emit_nvtx
+OPERATOR_MARK = ", op_id = "
+_OPERATOR_DETAILS = re.compile(r", (?:op_id|seq|stashed seq|sizes|input_op_ids) = ")  # from PyTorch's emit_nvtx
+_COUNTED_WORDS = ("layer", "block", "expert", "step", "iter", "iteration", "batch", "rank")
+# Both alternatives look back from the first digit, which lets the search skip everything that is not a digit.
 _COUNTER = re.compile(
-    r"(?<![^_.#\s\[(:/=-])(?:0x[0-9a-f]+|\d+)(?![^_.\s\]):/,'\"-])"  # a number that stands apart
-    r"|(?:(?<=layer)|(?<=block)|(?<=expert)|(?<=step)|(?<=iter)|(?<=iteration)|(?<=batch)|(?<=rank))\d+(?![a-z\d])",
-    re.IGNORECASE,
+    r"[0-9](?:(?<![^_.#\s\[(:/=-].)(?:(?<=0)x[0-9a-f]+|[0-9]*)(?![^_.\s\]):/,'\"-])"  # a number that stands apart
+    rf"|(?i:{'|'.join(f'(?<={word}.)' for word in _COUNTED_WORDS)})[0-9]*(?![A-Za-z0-9]))"
 )
 _LIBRARY_DOMAIN = re.compile(
     r"cu(BLAS(Lt)?|DNN|SPARSE(Lt)?|SOLVER|FFT|TENSOR|File)|[NR]CCL|CCCL|CUB|Thrust|MPI|UCX|UCC|NVSHMEM|TensorRT",
@@ -51,10 +53,10 @@ class StepLabel:
     is_stage: bool = False  # inside another step, it shows as a stage
 
 
-def without_operator_suffix(name: str) -> tuple[str, bool]:
-    """The name without `, op_id = 91` and the like, and whether it had any."""
-    suffix = _OPERATOR_SUFFIX.search(name)
-    return (name[: suffix.start()], True) if suffix else (name, False)
+def without_operator_details(name: str) -> str:
+    """An operator's name with `, op_id = 91` and the like cut down to `OPERATOR_MARK`; any other name as it is."""
+    details = _OPERATOR_DETAILS.search(name)
+    return name[: details.start()] + OPERATOR_MARK if details else name
 
 
 def fold(name: str) -> str:
@@ -67,12 +69,12 @@ def is_library_domain(domain: str) -> bool:
 
 
 def is_library_range(name: str) -> bool:
-    """For formats without domains, and files that were cut after the domain got its name."""
-    return bool(_LIBRARY_RANGE.match(name))
+    """By name: for PyTorch's operators, formats without domains, and files cut after the domain got its name."""
+    return name.endswith(OPERATOR_MARK) or bool(_LIBRARY_RANGE.match(name))
 
 
 def step_label(name: str) -> StepLabel | None:
-    if not _ANY_STEP.match(name):
+    if not _ANY_STEP.match(name) or name.endswith(OPERATOR_MARK):
         return None
     if match := _NAMED_PHASE.fullmatch(name):
         return sized_step(match[1].lower(), name, is_stage=True)

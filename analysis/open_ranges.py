@@ -9,16 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import labels
-from .arrays import Array, Columns, dense_codes, groups, sort_order
-from .labels import StepLabel
-from .model import Ranges, Trace
-from .rules import Rules, StagePath, first_match
+from .arrays import Array, Columns, groups, sort_order
+from .model import Ranges
+from .range_meanings import FALLBACK_STEP, NAMED_STEP, NOT_A_STEP, RangeMeanings
 from .stage_paths import ROOT, StagePaths
 
 NO_STEP = -1
 DEEPEST_NESTING = 128
-_NOT_A_STEP, _FALLBACK_STEP, _NAMED_STEP = range(3)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,40 +23,6 @@ class Placement(Columns):
     step: Array  # a row of `OpenRanges.ranges`, or NO_STEP
     path: Array
     inferred: Array
-
-
-class RangeMeanings:
-    """What the ranges of a trace stand for. The arrays are indexed by name id."""
-
-    def __init__(self, trace: Trace, rules: Rules, paths: StagePaths) -> None:
-        self.steps: dict[int, StepLabel] = {}
-        self.stage = np.full(len(trace.names), ROOT)
-        self.library_name = np.zeros(len(trace.names), bool)
-        self.library_domain = np.zeros(len(trace.names), bool)
-        self.step_rank = np.full(len(trace.names), _NOT_A_STEP, np.int8)
-        for domain in dense_codes(trace.ranges.domain)[0].tolist():
-            self.library_domain[domain] = labels.is_library_domain(trace.names[domain])
-
-        # With emit_nvtx nearly every name is distinct, but few are once the operator's number is gone.
-        name_ids: dict[tuple[str, bool], list[int]] = {}
-        for name_id in dense_codes(trace.ranges.name)[0].tolist():
-            name_ids.setdefault(labels.without_operator_suffix(trace.names[name_id]), []).append(name_id)
-        for (name, is_operator), ids in sorted(name_ids.items()):  # sorted, so that ties do not depend on row order
-            phase = first_match(rules.steps, name)
-            step = labels.sized_step(phase, name, is_stage=True) if phase else labels.step_label(name)
-            where = ids[0] if len(ids) == 1 else ids
-            if step is not None:
-                self.steps.update(dict.fromkeys(ids, step))
-                self.step_rank[where] = _FALLBACK_STEP if step.is_fallback else _NAMED_STEP
-            elif is_operator or labels.is_library_range(name):
-                self.library_name[where] = True
-            if step is None or step.is_stage:
-                self.stage[where] = paths.id(_stage_of(name, rules))
-
-
-def _stage_of(name: str, rules: Rules) -> StagePath:
-    renamed = first_match(rules.ranges, name)
-    return (labels.fold(name) or "(unnamed)",) if renamed is None else renamed
 
 
 class OpenRanges:
@@ -72,10 +35,10 @@ class OpenRanges:
         self.ranges = ranges = ranges.take(order)
         self._first, self._last, stage, step_rank = first[order], last[order], stage[order], step_rank[order]
         is_library = meanings.library_name[ranges.name] | meanings.library_domain[ranges.domain]
-        is_library &= step_rank == _NOT_A_STEP
+        is_library &= step_rank == NOT_A_STEP
 
         self._step = np.full(len(self._segment_start), NO_STEP)
-        for rank in (_FALLBACK_STEP, _NAMED_STEP):
+        for rank in (FALLBACK_STEP, NAMED_STEP):
             self._mark_outermost(self._step, step_rank == rank)
         outermost_user_range = np.full(len(self._step), -1)
         self._mark_outermost(outermost_user_range, ~is_library)

@@ -66,7 +66,7 @@ def _report_parts(report: Report) -> Iterator[Table | list[str]]:
         ]
         yield _stage_table(name, phase, figures)
         yield Table([Column("kind"), *figures], list(kind_rows(phase)))
-        kernels = heapq.nlargest(MOST_KERNELS, kernel_rows(phase), key=lambda row: row["ns"])
+        kernels = list(kernel_rows(phase, MOST_KERNELS))
         names = [Column("short_name", "top kernels", max_width=NAME_WIDTH - 10), Column("stage", max_width=24)]
         yield Table([*names, *figures], kernels)
         if len(phase.sizes) > 1:
@@ -79,7 +79,7 @@ def _time_format(phase: Phase) -> str:
 
 def _stage_table(name: str, phase: Phase, figures: list[Column]) -> Table:
     shown = _largest({path: tally.ns for path, tally in phase.stages.items()})
-    rows: list[dict[str, Any]] = [row for row in stage_rows(phase) if row["path"] in shown]
+    rows = list(stage_rows(phase, filter(shown.__contains__, phase.stages)))
     rows.append({"stage": "total", **tally_figures(phase, phase.whole_step(), phase.total("ns"))})
     for row in rows:
         row["busy_ms"] = phase.ms_per_step(row["busy_ns"])

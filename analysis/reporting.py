@@ -1,7 +1,8 @@
 """The report: one capture's breakdown, as DataFrames and as JSON."""
 
+import heapq
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -132,7 +133,7 @@ class Report:
         stages = []
         for row in stage_rows(phase):
             del row["stage"], row["depth"]
-            kernels = [vars(kernel).copy() for kernel in phase.kernels.get(row["path"], [])[:TOP_KERNELS]]
+            kernels = [kernel._asdict() for kernel in phase.kernels.get(row["path"], [])[:TOP_KERNELS]]
             stages.append(row | {"path": list(row["path"]), "top_kernels": kernels})
         return {
             **phase_figures(phase),
@@ -199,9 +200,10 @@ def phase_figures(phase: Phase) -> dict[str, Any]:
     }
 
 
-def stage_rows(phase: Phase) -> Iterator[dict[str, Any]]:
+def stage_rows(phase: Phase, paths: Iterable[StagePath] | None = None) -> Iterator[dict[str, Any]]:
     total_ns = phase.total("ns")
-    for path, tally in phase.stages.items():
+    for path in phase.stages if paths is None else paths:
+        tally = phase.stages[path]
         self_ns = sum(kernel.ns for kernel in phase.kernels.get(path, ()))
         yield {
             **stage_fields(path),
@@ -216,14 +218,15 @@ def kind_rows(phase: Phase) -> Iterator[dict[str, Any]]:
         yield {"kind": kind, **tally_figures(phase, tally, phase.total("ns"))}
 
 
-def kernel_rows(phase: Phase) -> Iterator[dict[str, Any]]:
+def kernel_rows(phase: Phase, longest: int | None = None) -> Iterator[dict[str, Any]]:
+    """All kernels, stage by stage, or only the `longest` few of the phase."""
     total_ns = phase.total("ns")
-    for path in phase.stages:
-        for kernel in phase.kernels.get(path, ()):
-            figures = tally_figures(phase, Tally(kernel.calls, kernel.ns), total_ns)
-            del figures["busy_ns"]
-            names = {"name": kernel.name, "short_name": short_name(kernel.name), "kind": kernel.kind}
-            yield {"path": path, "stage": path[-1], **names, **figures}
+    kernels = ((path, kernel) for path in phase.stages for kernel in phase.kernels.get(path, ()))
+    for path, kernel in kernels if longest is None else heapq.nlargest(longest, kernels, key=lambda pair: pair[1].ns):
+        figures = tally_figures(phase, Tally(kernel.calls, kernel.ns), total_ns)
+        del figures["busy_ns"]
+        names = {"name": kernel.name, "short_name": short_name(kernel.name), "kind": kernel.kind}
+        yield {"path": path, "stage": path[-1], **names, **figures}
 
 
 def stage_fields(path: StagePath) -> dict[str, Any]:

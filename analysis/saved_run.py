@@ -101,7 +101,7 @@ def read(database: "Database") -> Trace:
             )
         builder = TraceBuilder("saved run")
         builder.metadata, builder.warnings = {**run["metadata"], "saved_run_format": version}, list(run["warnings"])
-        builder.process_labels = dict(database.rows("select id, text from processes"))
+        process_labels = dict(database.rows("select id, text from processes"))
         name_ids = builder.name_ids(text for (text,) in database.rows("select text from names order by id"))
         for table, (kind, names) in _COLUMNS.items():
             for rows in database.scan(table, **{name: _stored_name(name) for name in names}):
@@ -109,6 +109,6 @@ def read(database: "Database") -> Trace:
                 if "duration" in rows:
                     rows["end"] = rows["start"] + rows.pop("duration")
                 builder.add(kind, **rows)
+        return builder.finish(process_labels.__getitem__)
     except (LookupError, TypeError, ValueError) as error:
         raise UnreadableError(f"the saved run is damaged ({error!r})") from error
-    return builder.finish()

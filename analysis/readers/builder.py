@@ -1,6 +1,6 @@
 """What all readers share: collecting columns into a `Trace`, and leaving out events with impossible times."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import fields
 from typing import Any, TypeVar
 
@@ -24,7 +24,6 @@ class TraceBuilder:
     def __init__(self, format: str) -> None:
         self.metadata: dict[str, Any] = {"format": format}
         self.warnings: list[str] = []
-        self.process_labels: dict[int, str] = {}
         self._name_ids = {"": 0}
         self._parts: dict[type, list[dict[str, Any]]] = {Records: [], Calls: [], Ranges: [], GraphNodes: []}
 
@@ -43,7 +42,7 @@ class TraceBuilder:
         if gpus := ", ".join(sorted({name for name in names if name})):
             self.metadata["gpu"] = gpus
 
-    def finish(self) -> Trace:
+    def finish(self, process_label: Callable[[int], str] = "process {}".format) -> Trace:
         records, calls, ranges, nodes = map(self._joined, (Records, Calls, Ranges, GraphNodes))
         process_ids = _renumber("process", records, calls, ranges, nodes)
         _renumber("thread", calls, ranges, nodes)
@@ -57,7 +56,7 @@ class TraceBuilder:
             ranges=self._without(Ranges(**ranges), ranges["end"] < ranges["start"], "range"),
             graph_nodes=GraphNodes(**nodes),
             names=list(self._name_ids),
-            processes=[self.process_labels.get(process, f"process {process}") for process in process_ids.tolist()],
+            processes=list(map(process_label, process_ids.tolist())),
             metadata=self.metadata,
             warnings=self.warnings,
         )

@@ -38,11 +38,11 @@ def find_header(file: TraceFile, telltales: Collection[str]) -> Header | None:
 
 class CsvTable:
     def __init__(self, file: TraceFile, header: Header, wanted: Collection[str]) -> None:
-        self._name = file.path.name
+        self.name = file.path.name
         names = [name if name in wanted else f"unused {index}" for index, name in enumerate(header.columns)]
         used = [name for name in names if name in wanted]
         if len(set(used)) < len(used):
-            raise UnreadableError(f"{self._name} has two columns named {max(used, key=used.count)}")
+            raise UnreadableError(f"{self.name} has two columns named {max(used, key=used.count)}")
         try:
             table = pyarrow.csv.read_csv(
                 pyarrow.BufferReader(file.read().rstrip(b"\x1a") + b"\n"),
@@ -57,7 +57,7 @@ class CsvTable:
                 ),
             )
         except pyarrow.ArrowInvalid as error:
-            raise UnreadableError(f"{self._name} is cut short or has a broken row ({str(error)[:160]})") from error
+            raise UnreadableError(f"{self.name} is cut short or has a broken row ({str(error)[:160]})") from error
         has_content = np.zeros(len(table), bool)
         for column in table.columns:
             has_content |= pyarrow.compute.binary_length(pyarrow.compute.ascii_trim_whitespace(column)).to_numpy() > 0
@@ -65,6 +65,9 @@ class CsvTable:
 
     def __len__(self) -> int:
         return len(self._table)
+
+    def has(self, *candidates: str) -> bool:
+        return any(name in self._table.column_names for name in candidates)
 
     def _column(self, candidates: tuple[str, ...]) -> tuple[str, pyarrow.Array] | None:
         name = next((name for name in candidates if name in self._table.column_names), None)
@@ -96,7 +99,7 @@ class CsvTable:
                 if re.match(_ROUNDED, value)
                 else "is not a whole number"
             )
-            raise UnreadableError(f"in {self._name}, {value[:40]!r} under {name} {cause}")
+            raise UnreadableError(f"in {self.name}, {value[:40]!r} under {name} {cause}")
         return digits.field("digits").cast(pyarrow.int64()).to_numpy()
 
     def is_rounded(self, *candidates: str) -> bool:

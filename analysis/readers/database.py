@@ -111,9 +111,12 @@ def _run(uri: str, query: str) -> pyarrow.Table:
 
 def _to_numpy(column: pyarrow.ChunkedArray) -> Array:
     if column.type == pyarrow.string():
-        raw = [value for chunk in column.chunks for value in chunk.view(pyarrow.binary()).to_pylist()]
-        decoded = {value: value.decode(errors="replace") for value in set(raw)}
-        return np.array([decoded[value] for value in raw], object)
+        texts: list[str] = []
+        for chunk in column.chunks:  # kernel names are long and repeat, so equal ones share one string
+            raw = chunk.view(pyarrow.binary()).to_pylist()
+            decoded = {value: value.decode(errors="replace") for value in set(raw)}
+            texts += map(decoded.__getitem__, raw)
+        return np.array(texts, object)
     if column.type != pyarrow.int64() or column.null_count:
         raise UnreadableError("the database is damaged: a column of whole numbers holds something else")
     # Arrow's own `to_numpy` imports pandas.

@@ -13,7 +13,7 @@ NSYS_REPORT_MAGIC = b"NVIDIA Tegra Profiler Report"
 
 _JSON_START = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:\{\s*["}]|\[\s*[{\]]|[{\[]\s*\Z)')
 _CSV_COLUMN = re.compile(rb"Start_Timestamp|BeginNs|Agent_Type", re.IGNORECASE)
-_CSV_SUFFIX = re.compile(r"(kernel|memory_copy|hip_api|hsa_api|marker_api|rccl_api)_trace.*|agent_info.*")
+_CSV_SUFFIX = re.compile(r"(kernel|memory_copy|[a-z]+_api)_trace|agent_info")
 
 
 def read_file(file: TraceFile) -> Trace:
@@ -42,7 +42,9 @@ def csv_set_of(file: TraceFile) -> Path | None:
         return None
     from . import rocprof_csv
 
-    return file.path.parent / f"{_CSV_SUFFIX.sub('', file.path.name)}*" if rocprof_csv.recognises(file) else None
+    suffix = _CSV_SUFFIX.search(file.path.name)
+    prefix = file.path.name[: suffix.start()] if suffix else ""
+    return file.path.parent / f"{prefix}*" if rocprof_csv.recognises(file) else None
 
 
 def read_csv_set(files: list[TraceFile]) -> list[Trace]:

@@ -84,8 +84,8 @@ def read(file: TraceFile) -> Trace:
     builder.set_gpus(device.name for device in _header_value(chrome, "deviceProperties", list[_Device]) or [])
     distributed = _header_value(chrome, "distributedInfo", _Distributed)
     own_label = f"rank {distributed.rank}" if distributed and distributed.rank is not None else "process"
-    builder.process_labels = {number: label or own_label for label, number in lanes.processes.items()}
-    return builder.finish()
+    labels = list(lanes.processes)
+    return builder.finish(lambda process: labels[process] or own_label)
 
 
 def _header_value(chrome: ChromeTrace, key: str, kind: type) -> Any:

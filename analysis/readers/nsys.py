@@ -47,8 +47,7 @@ def read(database: Database) -> Trace:
     _add_ranges(builder, database, strings)
     _add_graph_nodes(builder, database)
     _add_metadata(builder, database)
-    trace = builder.finish()
-    trace.processes[:] = [f"pid {int(label.split()[-1]) % 2**THREAD_BITS}" for label in trace.processes]
+    trace = builder.finish(lambda process: f"pid {process % 2**THREAD_BITS}")
     trace.warnings.extend(_diagnostics(database, found_work=len(trace.records) > 0))
     return trace
 

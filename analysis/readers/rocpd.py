@@ -46,5 +46,5 @@ def read(database: Database) -> Trace:
         builder.set_gpus(
             name for (name,) in database.rows("select product_name from rocpd_info_agent where type = 'GPU'")
         )
-    builder.process_labels = {number: f"pid {pid}" for (_, pid), number in processes.items()}
-    return builder.finish()
+    pids = [pid for _, pid in processes]
+    return builder.finish(lambda process: f"pid {pids[process]}")

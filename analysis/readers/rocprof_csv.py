@@ -41,36 +41,39 @@ def _classify(file: TraceFile) -> tuple[str, Header] | None:
 
 
 def read(files: list[TraceFile]) -> list[Trace]:
-    """The files share a prefix, so they are of one process, unless a Guid column says otherwise."""
-    builder = TraceBuilder("rocprofv3 CSV")
-    processes: dict[str, int] = {}
-    seen: dict[tuple[str, str], str] = {}
-    for file in files:
-        content, header = _classify(file) or ("", Header(0, "", []))
-        table = CsvTable(file, header, _WANTED)
-        if content == "agents":
-            builder.set_gpus(table.texts("product_name")[table.texts("agent_type") == "GPU"])
-            continue
-        domains = table.texts("domain")
-        if (twin := seen.setdefault((content, min(domains, default="")), file.path.name)) != file.path.name and len(
-            table
-        ):
-            raise UnreadableError(f"{twin} and {file.path.name} hold the same table of one process; keep one")
-        times = _times(builder, table, header, file)
+    """Files that share a prefix are the tables of one process. But if a table comes twice, each file stands alone."""
+    tables = [(found[0], CsvTable(file, found[1], _WANTED)) for file in files if (found := _classify(file))]
+    events = [(content, table) for content, table in tables if content != "agents"]
+    gpus = [
+        name
+        for content, table in tables
+        if content == "agents"
+        for name in table.texts("product_name")[table.texts("agent_type") == "GPU"]
+    ]
+    subjects = [(content, min(table.texts("domain"), default="")) for content, table in events if len(table)]
+    is_one_set = len(set(subjects)) == len(subjects) and all(content != "legacy" for content, _ in events)
+    return [_read_set(each, gpus) for each in ([events] if is_one_set else [[one] for one in events]) if each]
+
+
+def _read_set(tables: list[tuple[str, CsvTable]], gpus: list[str]) -> Trace:
+    builder = TraceBuilder("rocprof v1 or v2 CSV" if tables[0][0] == "legacy" else "rocprofv3 CSV")
+    builder.set_gpus(gpus)
+    processes: dict[str, int] = {}  # files converted from a merged database tell processes apart by a Guid column
+    for content, table in tables:
+        times = _times(builder, table)
         if content == "legacy":
-            builder.metadata["format"] = "rocprof v1 or v2 CSV"
             _add_legacy_kernels(builder, table, times)
             continue
         process = np.array([processes.setdefault(guid, len(processes)) for guid in table.texts("guid")], np.int64)
         rows = times | {"process": process, "correlation": table.integers("correlation_id")}
         {"kernels": _add_kernels, "copies": _add_copies, "calls": _add_calls}[content](builder, table, rows)
-    return [builder.finish()] if seen else []
+    return builder.finish()
 
 
-def _times(builder: TraceBuilder, table: CsvTable, header: Header, file: TraceFile) -> dict[str, Any]:
+def _times(builder: TraceBuilder, table: CsvTable) -> dict[str, Any]:
     for names in (_START, _END):
-        if not set(names).intersection(header.columns):
-            raise UnreadableError(f"{file.path.name} has no column {names[0]}")
+        if not table.has(*names):
+            raise UnreadableError(f"{table.name} has no column {names[0]}")
     if table.is_rounded(*_START) and (table.texts(*_START) == table.texts(*_END)).all():
         builder.warnings.append(
             "The durations are lost and count as 0: a spreadsheet rounded the timestamps, "

@@ -70,7 +70,7 @@ def read(file: TraceFile) -> Trace:
         )
         for number, process in enumerate(document.processes):
             _add_process(builder, number, process)
-        return builder.finish()
+        return builder.finish(lambda number: f"pid {document.processes[number].metadata.get('pid', number)}")
     except msgspec.DecodeError as error:
         raise UnreadableError(f"the JSON is cut short or damaged ({error})") from error
     except (LookupError, TypeError, OverflowError) as error:
@@ -78,7 +78,6 @@ def read(file: TraceFile) -> Trace:
 
 
 def _add_process(builder: TraceBuilder, number: int, process: _Process) -> None:
-    builder.process_labels[number] = f"pid {process.metadata.get('pid', number)}"
     agents = [agent for agent in process.agents if agent["type"] == GPU_AGENT]
     builder.set_gpus(agent.get("product_name", "") for agent in agents)
     gpus = {agent["id"]["handle"]: agent.get("gpu_index", index) for index, agent in enumerate(agents)}
