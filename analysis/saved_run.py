@@ -12,6 +12,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from .errors import InputError
 from .model import Calls, Category, GraphNodes, Ranges, Records, Trace
 from .readers.builder import TraceBuilder
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"PRun")
 ROWS_PER_INSERT = 2**16
+_TEXT = "cast(ifnull(text, '') as text)"
 
 # Spelled out, so that a change to the event model cannot change the format unnoticed. Rows hold a duration in place
 # of an end, which halves the compressed size.
@@ -101,13 +104,15 @@ def read(database: "Database") -> Trace:
             )
         builder = TraceBuilder("saved run")
         builder.metadata, builder.warnings = {**run["metadata"], "saved_run_format": version}, list(run["warnings"])
-        process_labels = dict(database.rows("select id, text from processes"))
-        name_ids = builder.name_ids(text for (text,) in database.rows("select text from names order by id"))
+        process_labels = dict(database.rows(f"select id, {_TEXT} from processes"))
+        name_ids = builder.name_ids(text for (text,) in database.rows(f"select {_TEXT} from names order by id"))
         for table, (kind, names) in _COLUMNS.items():
             for rows in database.scan(table, **{name: _stored_name(name) for name in names}):
                 rows |= {name: name_ids[rows[name]] for name in ("name", "domain") if name in rows}
                 if "duration" in rows:
                     rows["end"] = rows["start"] + rows.pop("duration")
+                if "category" in rows and not np.isin(rows["category"], list(Category)).all():
+                    raise ValueError("a record of an unknown category")
                 builder.add(kind, **rows)
         return builder.finish(process_labels.__getitem__)
     except (LookupError, TypeError, ValueError) as error:

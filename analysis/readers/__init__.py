@@ -39,7 +39,7 @@ def read_trace(*paths: str | os.PathLike[str]) -> Trace:
                 if path.suffix in _TRACE_SUFFIXES:
                     notes.append(f"Passed over {path.name}: {error}.")
     for files in csv_sets.values():
-        with _naming(files[0].path if len(files) == 1 else files[0].path.parent):
+        with _naming(files[0].path):
             traces += read_csv_set(files)
     if not traces:
         raise InputError(printable(" ".join([f"{', '.join(map(str, paths))}: no trace found.", *notes[:3]])))
@@ -54,7 +54,7 @@ def _naming(path: Path) -> Iterator[None]:
     try:
         yield
     except UnreadableError as error:
-        raise InputError(printable(f"{path}: {error}")) from error
+        raise InputError(printable(f"{error.path or path}: {error}")) from error
     except OSError as error:
         raise InputError(printable(f"{path}: {error.strerror or error}")) from error
 

@@ -14,6 +14,8 @@ from ..arrays import Array
 from .files import TraceFile, UnreadableError
 
 MOST_LINES_ABOVE_HEADER = 20
+_LINE_END = re.compile(rb"\r\n|\r|\n")
+_EMPTY_ROW = re.compile(rb'\n(?:[,;|\t ]|"")+(?=[\r\n]|\Z)')
 _ROUNDED = r"^\d([.,]\d+)?[eE]\+?\d+$"  # 8.1097E+14
 
 
@@ -26,10 +28,11 @@ class Header:
 
 def find_header(file: TraceFile, telltales: Collection[str]) -> Header | None:
     """The first line that has one of the telltale columns. Titles and empty rows may stand above it."""
-    lines = re.split(r"\r\n|\r|\n", file.head.decode("utf-8-sig", errors="replace"), maxsplit=MOST_LINES_ABOVE_HEADER)
+    lines = _LINE_END.split(file.head, maxsplit=MOST_LINES_ABOVE_HEADER)
     for number, line in enumerate(lines[:MOST_LINES_ABOVE_HEADER]):
+        text = line[: 2**16].decode("utf-8-sig", errors="replace")
         for delimiter in ",;\t|":
-            cells = next(csv.reader([line[: 2**16]], delimiter=delimiter, skipinitialspace=True), [])
+            cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
             columns = [cell.strip().lower().replace(" ", "_") for cell in cells]
             if len(columns) > 1 and any(column in telltales for column in columns):
                 return Header(number, delimiter, columns)
@@ -38,30 +41,26 @@ def find_header(file: TraceFile, telltales: Collection[str]) -> Header | None:
 
 class CsvTable:
     def __init__(self, file: TraceFile, header: Header, wanted: Collection[str]) -> None:
-        self.name = file.path.name
+        self.path = file.path
         names = [name if name in wanted else f"unused {index}" for index, name in enumerate(header.columns)]
         used = [name for name in names if name in wanted]
         if len(set(used)) < len(used):
-            raise UnreadableError(f"{self.name} has two columns named {max(used, key=used.count)}")
+            raise UnreadableError(f"has two columns named {max(used, key=used.count)}", self.path)
         try:
-            table = pyarrow.csv.read_csv(
-                pyarrow.BufferReader(file.read().rstrip(b"\x1a") + b"\n"),
-                pyarrow.csv.ReadOptions(column_names=names, skip_rows=header.line + 1, block_size=2**24),
-                pyarrow.csv.ParseOptions(
-                    delimiter=header.delimiter,
-                    newlines_in_values=True,
-                    invalid_row_handler=lambda row: "error" if row.text.strip(f'{header.delimiter} \t"') else "skip",
-                ),
+            body = _LINE_END.split(file.read(), maxsplit=header.line + 1)[header.line + 1 :] or [b""]
+            rows = _EMPTY_ROW.sub(b"", b"\n" + body.pop()).decode(errors="replace").encode() + b"\n"
+            self._table = pyarrow.csv.read_csv(
+                pyarrow.BufferReader(rows),
+                pyarrow.csv.ReadOptions(column_names=names, block_size=2**24),
+                pyarrow.csv.ParseOptions(delimiter=header.delimiter, newlines_in_values=True),
                 pyarrow.csv.ConvertOptions(
-                    include_columns=used, column_types=dict.fromkeys(used, pyarrow.string()), check_utf8=False
+                    include_columns=used, column_types=dict.fromkeys(used, pyarrow.large_string())
                 ),
             )
+        except UnreadableError as error:
+            raise UnreadableError(str(error), self.path) from error
         except pyarrow.ArrowInvalid as error:
-            raise UnreadableError(f"{self.name} is cut short or has a broken row ({str(error)[:160]})") from error
-        has_content = np.zeros(len(table), bool)
-        for column in table.columns:
-            has_content |= pyarrow.compute.binary_length(pyarrow.compute.ascii_trim_whitespace(column)).to_numpy() > 0
-        self._table = table.filter(has_content)
+            raise UnreadableError(f"cut short, or a row is broken ({str(error)[:160]})", self.path) from error
 
     def __len__(self) -> int:
         return len(self._table)
@@ -79,9 +78,8 @@ class CsvTable:
         """The first of these columns that the file has, or empty strings."""
         if (found := self._column(candidates)) is None:
             return np.full(len(self), "", object)
-        encoded = found[1].view(pyarrow.binary()).dictionary_encode()
-        distinct = np.array([value.decode(errors="replace") for value in encoded.dictionary.to_pylist()], object)
-        return distinct[encoded.indices.to_numpy()]
+        encoded = found[1].dictionary_encode()
+        return np.array(encoded.dictionary.to_pylist(), object)[encoded.indices.to_numpy()]
 
     def integers(self, *candidates: str) -> Array:
         """The first of these columns that the file has, or zeros. `Agent 4` reads as 4, and `17.0` as 17."""
@@ -93,13 +91,13 @@ class CsvTable:
         except pyarrow.ArrowInvalid:
             digits = pyarrow.compute.extract_regex(column, r"^(?:[A-Za-z]+[ -]|')?(?P<digits>\d{1,18})(?:[.,]0{1,2})?$")
         if digits.null_count:
-            value = column.filter(digits.is_null()).view(pyarrow.binary())[0].as_py().decode(errors="replace")
+            value = column.filter(digits.is_null())[0].as_py()
             cause = (
-                "was rounded by a spreadsheet; use the profiler's own file"
+                "is in a spreadsheet's exponent form, which drops digits; use the profiler's own file"
                 if re.match(_ROUNDED, value)
                 else "is not a whole number"
             )
-            raise UnreadableError(f"in {self.name}, {value[:40]!r} under {name} {cause}")
+            raise UnreadableError(f"{value[:40]!r} under {name} {cause}", self.path)
         return digits.field("digits").cast(pyarrow.int64()).to_numpy()
 
     def is_rounded(self, *candidates: str) -> bool:

@@ -41,7 +41,7 @@ def open_database(path: Path) -> Iterator["Database"]:
     try:
         with closing(sqlite3.connect(uri, uri=True)) as connection:
             yield Database(uri, connection)
-    except (sqlite3.Error, adbc_driver_manager.Error, pyarrow.ArrowException, OSError) as error:
+    except (sqlite3.Error, adbc_driver_manager.Error, pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         reason = str(error).splitlines()[0]
         raise UnreadableError(f"the database is damaged or has an unknown layout ({reason})") from error
 
@@ -80,7 +80,10 @@ class Database:
         """An array for each expression: int64, or `str` objects. No expression may give NULL."""
         query = f"select {', '.join(expressions.values())} from {source} where {where}"
         result = _run(self._uri, query)
-        return {key: _to_numpy(column) for key, column in zip(expressions, result.columns, strict=True)}
+        return {
+            key: _texts(column) if expression.endswith(" as text)") else _integers(column)
+            for (key, expression), column in zip(expressions.items(), result.columns, strict=True)
+        }
 
     def scan(self, table: str, where: str = "1", **expressions: str) -> Iterator[dict[str, Array]]:
         """`select` over a large table, a stretch of rows at a time, on several threads."""
@@ -109,15 +112,17 @@ def _run(uri: str, query: str) -> pyarrow.Table:
         return pyarrow.RecordBatchReader.from_stream(stream).read_all()
 
 
-def _to_numpy(column: pyarrow.ChunkedArray) -> Array:
-    if column.type == pyarrow.string():
-        texts: list[str] = []
-        for chunk in column.chunks:  # kernel names are long and repeat, so equal ones share one string
-            raw = chunk.view(pyarrow.binary()).to_pylist()
-            decoded = {value: value.decode(errors="replace") for value in set(raw)}
-            texts += map(decoded.__getitem__, raw)
-        return np.array(texts, object)
+def _texts(column: pyarrow.ChunkedArray) -> Array:
+    texts: list[str] = []
+    for chunk in filter(len, column.chunks):  # kernel names are long and repeat, so equal ones share one string
+        raw = chunk.view(pyarrow.binary()).to_pylist()
+        decoded = {value: value.decode(errors="replace") for value in set(raw)}
+        texts += map(decoded.__getitem__, raw)
+    return np.array(texts, object)
+
+
+def _integers(column: pyarrow.ChunkedArray) -> Array:
     if column.type != pyarrow.int64() or column.null_count:
         raise UnreadableError("the database is damaged: a column of whole numbers holds something else")
     # Arrow's own `to_numpy` imports pandas.
-    return np.concatenate([np.zeros(0, np.int64), *(np.from_dlpack(chunk) for chunk in column.chunks if len(chunk))])
+    return np.concatenate([np.zeros(0, np.int64), *map(np.from_dlpack, filter(len, column.chunks))])

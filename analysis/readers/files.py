@@ -23,6 +23,10 @@ HEAD_BYTES = 2**18
 class UnreadableError(Exception):
     """A file cannot be read. The message gives the cause; `read_trace` adds the file's name."""
 
+    def __init__(self, cause: str, path: Path | None = None) -> None:
+        super().__init__(cause)
+        self.path = path  # needed only where several files are read together
+
 
 class ForeignError(UnreadableError):
     """A file is not a trace at all, so a folder's other files can be read without it."""

@@ -49,8 +49,8 @@ class _Wanted(msgspec.Struct, gc=False):
     cat: str
     ph: str | None
     name: str | None
-    pid: int | str | None
-    tid: int | str | None
+    pid: int | float | str | None
+    tid: int | float | str | None
     ts: Decimal | None  # a double cannot hold nanoseconds since 1970
     dur: Decimal | None
     args: _Arguments | None
@@ -181,5 +181,7 @@ def _nanoseconds(microseconds: list[Decimal | None]) -> Array:
 
 def _integers(values: list[Any]) -> Array:
     """Anything but a number that fits 64 bits becomes 0, which stands for none."""
-    numbers = (int(value) if type(value) is str and value.isdecimal() else value for value in values)
-    return np.array([value if type(value) is int and abs(value) < NEVER else 0 for value in numbers], np.int64)
+    numbers = (
+        int(value) if type(value) is str and value.isdecimal() and len(value) < 20 else value for value in values
+    )
+    return np.array([value if type(value) in (int, float) and abs(value) < NEVER else 0 for value in numbers], np.int64)

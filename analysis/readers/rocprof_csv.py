@@ -73,7 +73,7 @@ def _read_set(tables: list[tuple[str, CsvTable]], gpus: list[str]) -> Trace:
 def _times(builder: TraceBuilder, table: CsvTable) -> dict[str, Any]:
     for names in (_START, _END):
         if not table.has(*names):
-            raise UnreadableError(f"{table.name} has no column {names[0]}")
+            raise UnreadableError(f"has no column {names[0]}", table.path)
     if table.is_rounded(*_START) and (table.texts(*_START) == table.texts(*_END)).all():
         builder.warnings.append(
             "The durations are lost and count as 0: a spreadsheet rounded the timestamps, "

@@ -120,6 +120,14 @@ def test_kinetos_invalid_json_is_mended(program, tmp_path, monkeypatch, written,
     assert stages[f"layer_*/{read}"] == (4, 440) and stages['layer_*/größe, "x"'] == (4, 4004)
 
 
+def test_ids_that_another_tool_wrote_as_decimals_or_text(program, tmp_path):
+    path = write_kineto(program, tmp_path)
+    content = path.read_text()
+    for spelling in (r"\1: \2.0", r'\1: "\2"'):
+        path.write_text(re.sub(r'("correlation"|"tid"|"pid"): (\d+)', spelling, content))
+        assert stages_of(report(path), "prefill") == STAGES
+
+
 def test_nanoseconds_since_1970_survive(tmp_path):
     path = tmp_path / "epoch.json"
     events = (
@@ -185,7 +193,7 @@ def test_csv_files_saved_again_read_the_same(program, tmp_path, resave):
     ("spoil", "cause"),
     [
         (lambda text: text.encode("utf-16"), "UTF-16"),
-        (lambda text: text.replace("10000000", "1.00E+07").encode(), "rounded by a spreadsheet"),
+        (lambda text: text.replace("10000000", "1.00E+07").encode(), "exponent form"),
         (lambda text: text.replace("10000000", '"10,000,000"').encode(), "not a whole number"),
         (lambda text: text[:-30].encode(), "cut short"),
     ],
