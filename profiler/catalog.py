@@ -45,6 +45,7 @@ class Fusion:
     workload: str
     summary: str
     switch: str  # the keyword that turns it on in the workload's layers
+    tolerance: float = 1e-2  # the relative L2 error allowed between before and after: a few BF16 roundings
 
 
 MAX_COUNT = 4096
