@@ -179,12 +179,17 @@ class Comparison:
 
     def regressions(self, percent: float) -> list[str]:
         """A sentence for each whole step and stage that is confidently slower, by more than `percent`."""
-        return [
-            f"{name}: {' / '.join(path) or 'whole step'} {change}"
-            for name, phase in self.changes.items()
-            for path, change in {(): phase.total, **phase.stages}.items()
-            if change.verdict == "slower" and (change.change_percent is None or change.change_percent > percent)
-        ]
+
+        def fails(change: Change) -> bool:
+            return change.verdict == "slower" and (change.change_percent is None or change.change_percent > percent)
+
+        sentences = []
+        for name, phase in self.changes.items():
+            # Lost overlap lengthens a step although no kernel takes longer.
+            whole = {("whole step",): phase.total} if fails(phase.total) else {("busy time",): phase.busy}
+            rows = (*whole.items(), *phase.stages.items())
+            sentences += [f"{name}: {' / '.join(path)} {change}" for path, change in rows if fails(change)]
+        return sentences
 
     def _compare_phase(self, name: str, before: list[Phase], after: list[Phase], rows: int) -> PhaseChange:
         withheld: set[str] = set()  # verdicts that the two sides cannot support
@@ -277,8 +282,8 @@ def _findings(phase: PhaseChange) -> Iterator[str]:
             yield f"{path[-1]} {change}"
     if not called:
         yield "no stage clearly changed"
-    if (copies := phase.kinds.get("copy")) and abs(
-        more := copies.after_calls_per_step - copies.before_calls_per_step
-    ) >= 1:
+    copies = phase.kinds.get("copy")
+    more = copies.after_calls_per_step - copies.before_calls_per_step if copies else 0
+    if abs(more) >= 1:
         yield f"{counted(abs(more), 'copy', 'copies')} {'added' if more > 0 else 'gone'}"
     yield f"whole step {phase.total}, {phase.total.verdict}"

@@ -58,6 +58,16 @@ def test_the_gate_needs_a_confident_regression_past_its_limit(capture):
     assert comparison.regressions(25) == []
 
 
+def test_the_gate_sees_lost_overlap(capture, tmp_path):
+    program = Program()
+    for _ in range(4):
+        with program.range("prefill"), program.range("a"):
+            program.launch("kernel", 100_000)
+            program.launch("kernel", 100_000, start=program.gpu_time - 100_000, stream=8)
+    comparison = compare(write_nsys(program, tmp_path), capture({"a": 100_000, "b": 100_000}))
+    assert comparison.regressions(5) == ["prefill: busy time 0.1000 → 0.2000 ms per step (+100.0%)"]
+
+
 def test_repeats_find_what_one_capture_cannot(capture):
     before = [capture({"a": ns}) for ns in (100_000, 100_200, 99_800)]
     after = [capture({"a": ns}) for ns in (103_000, 103_200, 102_800)]
