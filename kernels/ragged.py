@@ -13,6 +13,10 @@ def cdiv(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
+def next_power_of_2(value: int) -> int:
+    return 1 << (value - 1).bit_length()
+
+
 def count_tiles(num_rows: int, num_requests: int, tile: int) -> int:
     """How many tiles cover any batch of that many rows and requests."""
     return num_rows // tile + num_requests

@@ -1,0 +1,87 @@
+"""Attention over several sets of keys is the softmax-weighted sum of the attention over each."""
+
+import torch
+import triton
+import triton.language as tl
+
+from profile_run.kernels.attention.softmax import Destination, softmax_step, store_rows
+from profile_run.kernels.ragged import cdiv, next_power_of_2
+
+_SPLITS_PER_PASS = tl.constexpr(16)
+_BYTES_PER_SPLIT = 2048  # of one program: 16 for each of its threads, which then add their splits without shuffles
+
+
+@triton.jit(do_not_specialize=("num_rows", "num_splits", "num_requests"))
+def attention_merge(
+    partials_ptr,
+    lse_ptr,
+    cu_seqlens_q_ptr,
+    to,
+    num_rows,
+    num_splits,
+    num_requests,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    ROWS: tl.constexpr,
+    HAS_GAPS: tl.constexpr,
+    BY_REQUEST: tl.constexpr,
+):
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    live = row < num_rows
+    token, head = row // HEADS, row % HEADS
+    first = token.to(tl.int64) * num_splits * HEADS + head
+    if BY_REQUEST:
+        end = tl.load(cu_seqlens_q_ptr + token + 1, mask=live, other=0)
+        token = tl.load(cu_seqlens_q_ptr + token, mask=live, other=0)
+        live &= end - token == 1
+    elif cu_seqlens_q_ptr is not None:
+        live &= token < tl.load(cu_seqlens_q_ptr + num_requests)
+    channel = tl.arange(0, CHANNELS)[None, :]
+    row_max = tl.full((ROWS,), -float("inf"), tl.float32)
+    row_sum = tl.zeros((ROWS,), tl.float32)
+    acc = tl.zeros((ROWS, CHANNELS), tl.float32)
+    for start in range(0, num_splits, _SPLITS_PER_PASS):
+        split = start + tl.arange(0, _SPLITS_PER_PASS)[None, :]
+        index = first[:, None] + split * HEADS
+        wanted = (split < num_splits) & live[:, None]
+        lse = tl.load(lse_ptr + index, mask=wanted, other=-float("inf"))
+        if HAS_GAPS:
+            wanted = lse != -float("inf")
+        inside = wanted[:, :, None] & (channel < HEAD_DIM)[None, :, :]
+        partials = tl.load(partials_ptr + index[:, :, None] * HEAD_DIM + channel[None, :, :], mask=inside, other=0.0)
+        weights, decay, row_max, row_sum = softmax_step(lse, 1.0, row_max, row_sum)
+        acc = acc * decay[:, None] + tl.sum(weights[:, :, None] * partials.to(tl.float32), 1)
+    store_rows(to, acc, row_max, row_sum, token, head, 0, live, channel, HEAD_DIM)
+
+
+def allocate_partials(
+    tokens: int, splits: int, heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
+) -> Destination:
+    """Room for `[tokens, splits, heads]` normalised rows and their log-sum-exps."""
+    partials = torch.empty((tokens, splits, heads, head_dim), dtype=dtype, device=device)
+    lse = torch.empty((tokens, splits, heads), dtype=torch.float32, device=device)
+    return Destination(partials, splits * heads * head_dim, head_dim, heads * head_dim, lse)
+
+
+def merge_partials(
+    partials: Destination,
+    to: Destination,
+    *,
+    has_gaps: bool = False,
+    cu_seqlens_q: torch.Tensor | None = None,
+    by_request: bool = False,
+) -> None:
+    """With `has_gaps`, rows whose log-sum-exp is −inf were never written and are not read.
+
+    With `cu_seqlens_q`, tokens past the last request are left alone. With `by_request` too, the partials are a
+    request's, not a token's, and only the requests of one token are merged.
+    """
+    tokens, splits, heads, head_dim = partials.out.shape
+    channels = next_power_of_2(head_dim)
+    rows = max(_BYTES_PER_SPLIT // (channels * partials.out.element_size()), 1)
+    num_requests = 0 if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
+    sizes = (tokens * heads, splits, num_requests, heads, head_dim, channels, rows)
+    attention_merge[(cdiv(tokens * heads, rows),)](
+        partials.out, partials.lse, cu_seqlens_q, to, *sizes, has_gaps, by_request
+    )

@@ -1,0 +1,75 @@
+"""The online softmax, in base 2, and the way every attention kernel writes its rows.
+
+These functions create no tensor of their own, so both Triton and Gluon kernels can call them.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+FP8_MAX = tl.constexpr(448.0)
+
+
+class Destination(NamedTuple):
+    """Where a kernel's rows go: the output, or with `lse` the partial results of one split of the keys."""
+
+    out: torch.Tensor
+    stride_token: int
+    stride_head: int
+    stride_split: int = 0
+    lse: torch.Tensor | None = None  # laid out like `out` without its last axis
+    sinks: torch.Tensor | None = None
+    v_descale: torch.Tensor | None = None
+    output_scale: torch.Tensor | None = None
+
+
+@triton.jit
+def softmax_step(scores, scale, row_max, row_sum, taking=None):
+    """Take in `scores * scale` along the last axis, for a positive scale, in the rows that are `taking` them.
+
+    Returns their weights, the factor by which earlier results shrink, and the new maximum and sum.
+    """
+    AXIS: tl.constexpr = len(scores.shape) - 1
+    new_max = tl.maximum(row_max, tl.max(scores, AXIS) * scale)
+    if taking is not None:
+        new_max = tl.where(taking, new_max, row_max)
+    # A row that has seen nothing keeps −inf. Storing the 0 would underflow very negative scores later.
+    shift = tl.where(new_max == -float("inf"), 0.0, new_max)
+    decay = tl.exp2(row_max - shift)
+    if taking is not None:
+        shift = tl.where(taking, shift, float("inf"))
+    weights = tl.exp2(scores * scale - tl.expand_dims(shift, AXIS))
+    return weights, decay, new_max, row_sum * decay + tl.sum(weights, AXIS)
+
+
+@triton.jit
+def saturate(values, dtype: tl.constexpr):
+    """Convert, with FP8 clamped to its range. NaN stays NaN."""
+    if dtype.is_fp8():
+        values = tl.clamp(values, -FP8_MAX, FP8_MAX, propagate_nan=tl.PropagateNan.ALL)
+    return values.to(dtype)
+
+
+@triton.jit
+def store_rows(to, acc, row_max, row_sum, token, head, split, live, channel, HEAD_DIM: tl.constexpr):
+    """Normalise `acc[rows, channels]` and store it. A row that saw no key and has no sink is zero."""
+    factor = 1.0
+    if to.sinks is not None:
+        sink = tl.where(split == 0, tl.load(to.sinks + head, mask=live, other=0).to(tl.float32), -float("inf"))
+        new_max = tl.maximum(row_max, sink * LOG2_E)
+        shift = tl.where(new_max == -float("inf"), 0.0, new_max)
+        factor = tl.exp2(row_max - shift)
+        row_max, row_sum = new_max, row_sum * factor + tl.exp2(sink * LOG2_E - shift)
+    if to.v_descale is not None:
+        factor *= tl.load(to.v_descale)
+    if to.output_scale is not None:
+        factor /= tl.load(to.output_scale)
+    row_sum = tl.where(row_sum == 0, 1.0, row_sum)
+    row = token.to(tl.int64) * to.stride_token + head.to(tl.int64) * to.stride_head + split * to.stride_split
+    mask = live[:, None] if channel.shape[1] == HEAD_DIM else live[:, None] & (channel < HEAD_DIM)
+    tl.store(to.out + row[:, None] + channel, saturate(acc * (factor / row_sum)[:, None], to.out.dtype.element_ty), mask)
+    if to.lse is not None:
+        tl.store(to.lse + row // HEAD_DIM, row_max + tl.log2(row_sum), mask=live)

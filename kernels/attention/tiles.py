@@ -1,0 +1,64 @@
+"""Which kernel serves a shape, with what tiles and in how many splits of the keys. Nothing is autotuned."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from profile_run.kernels.card import Card
+
+Job = Literal["prefill", "decode"]
+Precision = Literal["", "-fp8", "-fp8-cache"]  # the last has 16-bit queries
+
+
+@dataclass(frozen=True)
+class Tiles:
+    kernel: Literal["portable", "prefill", "decode"]  # the last two are Hopper's
+    rows: int  # (token, head) pairs in a program
+    keys: int
+    warps: int
+    stages: int
+    programs_per_multiprocessor: int = 1
+    waves_per_eu: int | None = None  # AMD only
+    overlap: bool = False
+
+
+# Keyed by architecture and job; "wide" is for heads over 128, and a missing precision
+# falls back on the 16-bit row. The sm_90 rows were
+# measured on an H200. The gfx950 rows are the values that AITER publishes, and have not been run here.
+TABLE = {
+    ("hopper", "prefill"): Tiles("prefill", 192, 128, 4, 2),
+    ("hopper", "prefill-fp8"): Tiles("prefill", 192, 128, 4, 3),
+    ("hopper", "prefill-fp8-cache"): Tiles("prefill", 128, 128, 4, 2),
+    ("hopper", "prefill-wide-fp8-cache"): Tiles("prefill", 128, 32, 4, 3),
+    ("hopper", "prefill-wide"): Tiles("prefill", 128, 64, 4, 2),
+    ("hopper", "decode"): Tiles("decode", 16, 64, 4, 3, 2),
+    ("hopper", "decode-fp8"): Tiles("decode", 16, 128, 4, 3, 2),
+    ("hopper", "decode-wide"): Tiles("decode", 16, 64, 4, 3),
+    ("sm_90", "prefill"): Tiles("portable", 128, 128, 8, 3),
+    ("gfx950", "prefill"): Tiles("portable", 128, 64, 4, 1, waves_per_eu=2),
+    ("gfx950", "prefill-fp8"): Tiles("portable", 256, 128, 8, 2, waves_per_eu=0),
+    ("gfx950", "decode"): Tiles("portable", 16, 64, 2, 3, 4, waves_per_eu=2),
+    ("any", "prefill"): Tiles("portable", 128, 64, 8, 2),
+    ("any", "prefill-wide"): Tiles("portable", 64, 32, 8, 2),
+    ("any", "decode"): Tiles("portable", 16, 64, 4, 3, 4),
+    ("any", "decode-wide"): Tiles("portable", 16, 32, 4, 2, 4),
+}
+
+MAX_SINGLE_LAUNCH_KEYS = 512
+_KEYS_PER_SPLIT = 16384  # longer runs leave the card idle behind the longest request of a ragged batch
+_MAX_SPLITS = 64
+
+
+def choose_tiles(card: Card, job: Job, precision: Precision, head_dim: int, *, gluon: bool) -> Tiles:
+    """`gluon` says that the call suits the Hopper kernels."""
+    name = f"{job}-wide" if head_dim > 128 else job
+    keys = [(arch, name + suffix) for arch in (["hopper"] if gluon else [card.arch, "any"]) for suffix in (precision, "")]
+    return next(TABLE[key] for key in keys if key in TABLE)
+
+
+def choose_splits(card: Card, tiles: Tiles, programs: int, max_keys: int, *, single_launch: bool = True) -> int:
+    """Enough splits to fill the card, each of at least two tiles. One split needs no merge, so it is one launch."""
+    if single_launch and max_keys <= MAX_SINGLE_LAUNCH_KEYS:
+        return 1
+    filling = tiles.programs_per_multiprocessor * card.multiprocessors // programs
+    levelling = max_keys // _KEYS_PER_SPLIT if tiles.rows == 16 else 1
+    return max(min(max(filling, levelling), max_keys // (2 * tiles.keys), _MAX_SPLITS), 1)

@@ -1,0 +1,46 @@
+"""Unified paged attention, with 64 query heads and 4 KV heads of size 128."""
+
+from functools import partial
+
+import torch
+
+from profile_run.kernels.attention import unified_attention
+from profile_run.profiler.benchmarks.case import Case, Trial
+from profile_run.profiler.workloads.attention_inputs import attention_arguments, attention_cost
+
+FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
+
+
+def _case(
+    name: str, queries: list[int], keys: list[int], dtype: torch.dtype, page_size: int = 16, window: int = 0
+) -> Case:
+    def build() -> Trial:
+        arguments = attention_arguments(queries, keys, "cuda", dtype=dtype, page_size=page_size, window=window)
+        cost = attention_cost(queries, keys, 64, 4, 128, element_size=dtype.itemsize, window=window)
+        return Trial(partial(unified_attention, **arguments), **vars(cost))
+
+    return Case(f"attn-{name}", build, flush_cache=max(queries) > 64)
+
+
+_RAGGED = [61440, 300, 9000, 2500, 31000, 120, 700, 15000] * 4
+
+CASES = [
+    _case("prefill-8k-bf16", [8192], [8192], BF16),
+    _case("prefill-8k-fp8", [8192], [8192], FP8),
+    _case("prefill-60k-bf16", [8192], [61440], BF16),
+    _case("prefill-60k-fp8", [8192], [61440], FP8),
+    _case("decode-32x60k-bf16", [1] * 32, [61440] * 32, BF16),
+    _case("decode-32x60k-fp8", [1] * 32, [61440] * 32, FP8),
+    _case("decode-128x8k-fp8", [1] * 128, [8192] * 128, FP8),
+    _case("decode-8x2k-bf16", [1] * 8, [2048] * 8, BF16),
+    _case("prefill-8k-bf16-page64", [8192], [8192], BF16, page_size=64),
+    _case("prefill-8k-fp8-page128", [8192], [8192], FP8, page_size=128),
+    _case("prefill-8k-bf16-window1k", [8192], [8192], BF16, window=1024),
+    _case("prefill-100of60k-bf16", [100], [61440], BF16),
+    _case("mixed-fp8", [2048, *[1] * 32], [8192, *_RAGGED], FP8),
+    _case("verify-32x4-fp8", [4] * 32, [8192] * 32, FP8),
+    _case("decode-ragged-fp8", [1] * 32, _RAGGED, FP8),
+    _case("decode-1x128k-bf16", [1], [131072], BF16),
+    _case("decode-128x8k-fp8-page128", [1] * 128, [8192] * 128, FP8, page_size=128),
+    _case("decode-128x8k-bf16-window1k", [1] * 128, [8192] * 128, BF16, window=1024),
+]
