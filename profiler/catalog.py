@@ -55,11 +55,19 @@ WORKLOADS = {
     for workload in [
         Workload(
             "m3",
-            "MiniMax-M3's sparse layers: projections and sparse planning",
+            "MiniMax-M3's sparse attention layers",
             "m3",
-            Shape(tokens=8192, batch=64, context=8192, layers=57, tp=1, steps=8),
+            Shape(tokens=8192, batch=64, context=8192, layers=57, tp=1, steps=5),
             tp_sizes=(1, 2, 4, 8),
             max_tokens=2**20,
+        ),
+        Workload(
+            "qwen3-vl",
+            "Qwen3-VL-235B's attention layers in FP8",
+            "qwen3_vl",
+            Shape(tokens=8192, batch=32, context=8192, layers=94, tp=1, steps=5),
+            tp_sizes=(1, 2, 4, 8),
+            max_tokens=2**18,
         ),
     ]
 }
@@ -67,9 +75,20 @@ WORKLOADS = {
 FUSIONS = {
     fusion.name: fusion
     for fusion in [
-        Fusion("m3-selector", "m3", "select in registers when a row has at most 128 blocks", "specialised_selector"),
         Fusion(
-            "m3-zero-copy", "m3", "write a prefill's selection head-major, so the handoff copies nothing", "zero_copy"
+            "m3-selector", "m3", "select in registers when a row has at most 128 blocks", "specialised_selector", 0
+        ),
+        Fusion("m3-zero-copy", "m3", "write a prefill's selection head-major, so nothing is copied", "zero_copy", 0),
+        # Another GEMM may round another way, and one changed bit can swap a selected block.
+        Fusion("m3-packed-producer", "m3", "one GEMM and one producer in a pure prefill", "packed_producer", 0.05),
+        Fusion("m3-producer-all-batches", "m3", "the same in mixed and decode batches", "producer_all_batches", 0.05),
+        Fusion("attn-unmasked-tiles", "qwen3-vl", "skip the mask on tiles that every row sees", "unmasked_tiles"),
+        Fusion("attn-fp8-config", "qwen3-vl", "launch an FP8 prefill with tiles tuned for FP8", "fp8_config"),
+        Fusion(
+            "attn-single-launch-decode",
+            "qwen3-vl",
+            "one launch, not split keys and a merge, where that is faster",
+            "single_launch_decode",
         ),
     ]
 }

@@ -28,6 +28,7 @@ class Batch:
     cu_seqlens_q: torch.Tensor  # [requests + 1]
     cu_seqlens_k: torch.Tensor  # [requests + 1]
     seq_lens: torch.Tensor  # [requests], new tokens included
+    requests: torch.Tensor  # [tokens]: the request that a token belongs to
     positions: torch.Tensor  # [tokens]
     slots: torch.Tensor  # [tokens]: page * 128 + offset
     n_valid: torch.Tensor  # [tokens]: the blocks that a token can see
@@ -53,7 +54,7 @@ def make_batch(query_lens: Sequence[int], seq_lens: Sequence[int], block_table: 
     cu_seqlens_q = on_device([0, *itertools.accumulate(query_lens)])
     lengths = on_device(seq_lens)
     token = torch.arange(sum(query_lens), dtype=torch.int32, device=device)
-    request = torch.searchsorted(cu_seqlens_q[1:], token, right=True)
+    request = torch.searchsorted(cu_seqlens_q[1:], token, right=True, out_int32=True)
     positions = token + (lengths - cu_seqlens_q[1:])[request]
     return Batch(
         phase="mixed" if len(generating) == 2 else "decode" if True in generating else "prefill",
@@ -63,6 +64,7 @@ def make_batch(query_lens: Sequence[int], seq_lens: Sequence[int], block_table: 
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=on_device([0, *itertools.accumulate(seq_lens)]),
         seq_lens=lengths,
+        requests=request,
         positions=positions,
         slots=block_table[request, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE,
         n_valid=positions // BLOCK_SIZE + 1,

@@ -32,17 +32,28 @@ class K2Q(NamedTuple):
 
 
 @triton.jit
-def count_blocks(cu_seqlens_k_ptr, request, exists):
+def _count_blocks(cu_seqlens_k_ptr, request, exists):
     end = tl.load(cu_seqlens_k_ptr + request + 1, mask=exists, other=0)
     return tl.cdiv(end - tl.load(cu_seqlens_k_ptr + request, mask=exists, other=0), _BLOCK_SIZE)
 
 
 @triton.jit
-def _load_tile(q2k_ptr, cu_seqlens_q_ptr, cu_seqlens_k_ptr, num_requests, width, strides, TOPK: tl.constexpr):
-    """This program's ids, negative where there is none, and its first query's index in the request."""
+def row_numbers(cu_seqlens_k_ptr, num_requests, request, block):
+    """The CSR rows of one request's blocks: all rows of lower blocks come first, then earlier requests'."""
+    row = tl.zeros_like(block)
+    for start in range(0, num_requests, 16):
+        other = start + tl.arange(0, 16)[None, :]
+        num_blocks = _count_blocks(cu_seqlens_k_ptr, other, other < num_requests)
+        row += tl.sum(tl.minimum(num_blocks, block[:, None] + (other < request)), 1)
+    return row
+
+
+@triton.jit
+def _load_tile(q2k_ptr, cu_seqlens_q_ptr, cu_seqlens_k_ptr, num_requests, tile, width, strides, TOPK: tl.constexpr):
+    """A tile's ids, negative where there is none, and its first query's index in the request."""
     query = tl.arange(0, _TILE)
-    request, first_token, num_tokens, first = locate_tile(cu_seqlens_q_ptr, num_requests, tl.program_id(0), query, _TILE)
-    num_blocks = tl.minimum(count_blocks(cu_seqlens_k_ptr, request, True), width)
+    request, first_token, num_tokens, first = locate_tile(cu_seqlens_q_ptr, num_requests, tile, query, _TILE)
+    num_blocks = tl.minimum(_count_blocks(cu_seqlens_k_ptr, request, True), width)
     q2k_ptr += tl.program_id(1).to(tl.int64) * strides[0] + (first_token + first).to(tl.int64) * strides[1]
     offsets = query[:, None] * strides[1] + tl.arange(0, TOPK)[None, :]
     ids = tl.load(q2k_ptr + offsets, mask=(first + query < num_tokens)[:, None], other=-1)
@@ -51,9 +62,9 @@ def _load_tile(q2k_ptr, cu_seqlens_q_ptr, cu_seqlens_k_ptr, num_requests, width,
 
 @triton.jit
 def _tables(scratch_ptr, num_tiles, width, tile):
-    """One head's scratch: `lower[block]`, then `sums[tile, block]` and `members[tile, block]` from `tile` on."""
-    lower_ptr = scratch_ptr + tl.program_id(1).to(tl.int64) * (2 * num_tiles + 1) * width
-    sums_ptr = lower_ptr + tl.cast(1 + tile, tl.int64) * width
+    """One head's scratch: `lower[block]` and the total after it, then `sums[tile, block]` and `members[tile, block]` from `tile` on."""
+    lower_ptr = scratch_ptr + tl.program_id(1).to(tl.int64) * (2 * num_tiles + 2) * width
+    sums_ptr = lower_ptr + tl.cast(2 + tile, tl.int64) * width
     return lower_ptr, sums_ptr, sums_ptr + num_tiles.to(tl.int64) * width
 
 
@@ -70,13 +81,10 @@ def m3_k2q_count(
     width,
     strides,
     TOPK: tl.constexpr,
-    PDL: tl.constexpr,
 ):
     """For a tile and each block: its members, and in `sums` its entries (low half) and lower blocks' (high half)."""
-    if PDL:
-        tl.extra.cuda.gdc_launch_dependents()
     tile = tl.program_id(0)
-    ids, _ = _load_tile(q2k_ptr, cu_seqlens_q_ptr, cu_seqlens_k_ptr, num_requests, width, strides, TOPK)
+    ids, _ = _load_tile(q2k_ptr, cu_seqlens_q_ptr, cu_seqlens_k_ptr, num_requests, tile, width, strides, TOPK)
     entry = tile * (_TILE * TOPK) + tl.arange(0, _TILE * TOPK)
     tl.store(q_indices_ptr + tl.program_id(1).to(tl.int64) * num_tokens * TOPK + entry, -1, mask=entry < num_tokens * TOPK)
 
@@ -102,31 +110,9 @@ def m3_k2q_count(
 
 
 @triton.jit(do_not_specialize=_VARYING)
-def m3_k2q_scan(
-    cu_seqlens_q_ptr,
-    cu_seqlens_k_ptr,
-    scratch_ptr,
-    row_ptr_ptr,
-    num_requests,
-    num_tiles,
-    num_rows,
-    width,
-    TILES: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    PDL: tl.constexpr,
-):
-    """For a few blocks: replace `sums` by the entries in earlier tiles, total `lower`, and write their rows' starts."""
-    if PDL:
-        tl.extra.cuda.gdc_launch_dependents()
+def m3_k2q_scan(scratch_ptr, num_tiles, width, TILES: tl.constexpr, BLOCKS: tl.constexpr):
+    """For a few blocks: replace `sums` by the entries in earlier tiles, and total `lower`."""
     block = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)[None, :]
-    rows_before = tl.zeros_like(block)
-    for start in range(0, num_requests, 32):
-        request = start + tl.arange(0, 32)[:, None]
-        num_blocks = count_blocks(cu_seqlens_k_ptr, request, request < num_requests)
-        rows_before += tl.sum(tl.minimum(num_blocks, block), 0, keep_dims=True)
-
-    if PDL:
-        tl.extra.cuda.gdc_wait()
     lower_ptr, sums_ptr, _ = _tables(scratch_ptr, num_tiles, width, 0)
     lower, earlier = tl.zeros_like(block), tl.zeros_like(block)
     for start in range(0, num_tiles, TILES):
@@ -138,21 +124,26 @@ def m3_k2q_scan(
         earlier += tl.sum(counts, 0, keep_dims=True)
         lower += tl.sum(sums >> 16, 0, keep_dims=True)
     tl.store(lower_ptr + block, lower)
-    tl.debug_barrier()  # other threads read those sums below
+    tl.store(lower_ptr + block + 1, lower + earlier, mask=block == width - 1)
 
+
+@triton.jit
+def _write_row_starts(row_ptr_ptr, cu_seqlens_q_ptr, cu_seqlens_k_ptr, scratch_ptr, num_requests, num_tiles, num_rows, width):
+    """A request's rows start where its first tile's entries do. The first request also ends the matrix."""
+    request = tl.program_id(0)
+    num_blocks = tl.minimum(_count_blocks(cu_seqlens_k_ptr, request, True), width)
+    tile = first_tile(tl.load(cu_seqlens_q_ptr + request), request, _TILE)
+    lower_ptr, sums_ptr, _ = _tables(scratch_ptr, num_tiles, width, tile)
+    lanes = tl.arange(0, 128)
     row_ptr_ptr += tl.program_id(1).to(tl.int64) * (num_rows + 1)
-    for start in range(0, num_requests, 32):
-        request = start + tl.arange(0, 32)[:, None]
-        has_row = block < count_blocks(cu_seqlens_k_ptr, request, request < num_requests)
-        row = rows_before + tl.cumsum(has_row.to(tl.int32), 0) - 1
-        tile = first_tile(tl.load(cu_seqlens_q_ptr + request, mask=request < num_requests, other=0), request, _TILE)
-        starts = lower + tl.load(sums_ptr + tile.to(tl.int64) * width + block, mask=has_row)
-        tl.store(row_ptr_ptr + row, starts, mask=has_row & (row < num_rows))
-        rows_before += tl.sum(has_row.to(tl.int32), 0, keep_dims=True)
-    if tl.program_id(0) == tl.num_programs(0) - 1:
-        for start in range(tl.minimum(tl.max(rows_before), num_rows), num_rows + 1, TILES):
-            spare = start + tl.arange(0, TILES)
-            tl.store(row_ptr_ptr + spare, tl.max(lower + earlier), mask=spare <= num_rows)
+    for start in range(0, num_blocks, 128):
+        block = tl.minimum(start + lanes, num_blocks - 1)
+        row = row_numbers(cu_seqlens_k_ptr, num_requests, request, block)
+        tl.store(row_ptr_ptr + row, tl.load(lower_ptr + block) + tl.load(sums_ptr + block), mask=row < num_rows)
+    if request == 0:
+        used_rows = tl.sum(row_numbers(cu_seqlens_k_ptr, num_requests, 0, tl.full((1,), width, tl.int32)))
+        for start in range(tl.minimum(used_rows, num_rows), num_rows + 1, 128):
+            tl.store(row_ptr_ptr + start + lanes, tl.load(lower_ptr + width), mask=start + lanes <= num_rows)
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -168,12 +159,16 @@ def m3_k2q_scatter(
     width,
     strides,
     TOPK: tl.constexpr,
-    PDL: tl.constexpr,
+    row_ptr_ptr,
+    num_rows,
 ):
-    ids, first = _load_tile(q2k_ptr, cu_seqlens_q_ptr, cu_seqlens_k_ptr, num_requests, width, strides, TOPK)
-    if PDL:
-        tl.extra.cuda.gdc_wait()
-    lower_ptr, sums_ptr, members_ptr = _tables(scratch_ptr, num_tiles, width, tl.program_id(0))
+    """The first programs write one request's row starts each, and the others place one tile's entries."""
+    tile = tl.program_id(0) - num_requests
+    if tile < 0:
+        _write_row_starts(row_ptr_ptr, cu_seqlens_q_ptr, cu_seqlens_k_ptr, scratch_ptr, num_requests, num_tiles, num_rows, width)
+        return
+    ids, first = _load_tile(q2k_ptr, cu_seqlens_q_ptr, cu_seqlens_k_ptr, num_requests, tile, width, strides, TOPK)
+    lower_ptr, sums_ptr, members_ptr = _tables(scratch_ptr, num_tiles, width, tile)
     block = tl.maximum(ids, 0)
     query = tl.arange(0, _TILE)[:, None]
     start = tl.load(lower_ptr + block) + tl.load(sums_ptr + block)
@@ -192,7 +187,7 @@ def m3_k2q_scatter(
 @stage("k2q")
 def build_k2q(
     q2k: torch.Tensor, cu_seqlens_q: torch.Tensor, cu_seqlens_k: torch.Tensor, *, num_rows: int, max_blocks: int,
-    scan=(512, 4, 4), warps=1, pdl=False, only=7,
+    scan=(512, 1, 4), warps=4,
 ) -> K2Q:
     """Invert int32 `q2k[heads, tokens, topk]`, which holds request-local block ids; `topk` is 4, 8, 16 or 32.
 
@@ -218,10 +213,10 @@ def build_k2q(
         return K2Q(row_ptr.zero_(), q_indices.fill_(-1))
     num_tiles = count_tiles(num_tokens, num_requests, _TILE.value)
     width = cdiv(max_blocks, 32) * 32
-    scratch = torch.empty((num_heads, 2 * num_tiles + 1, width), dtype=torch.int32, device=device)
+    scratch = torch.empty((num_heads, 2 * num_tiles + 2, width), dtype=torch.int32, device=device)
     batch = (cu_seqlens_q, cu_seqlens_k, scratch)
-    tiles = (q2k, *batch, q_indices, num_requests, num_tiles, num_tokens, width, q2k.stride()[:2], topk, pdl)
-    if only & 1: m3_k2q_count[num_tiles, num_heads](*tiles, num_warps=1)
-    if only & 2: m3_k2q_scan[width // scan[1], num_heads](*batch, row_ptr, num_requests, num_tiles, num_rows, width, *scan[:2], pdl, num_warps=scan[2], **({"launch_pdl": True} if pdl else {}))
-    if only & 4: m3_k2q_scatter[num_tiles, num_heads](*tiles, num_warps=warps, **({"launch_pdl": True} if pdl else {}))
+    tiles = (q2k, *batch, q_indices, num_requests, num_tiles, num_tokens, width, q2k.stride()[:2], topk)
+    m3_k2q_count[num_tiles, num_heads](*tiles, num_warps=1)
+    m3_k2q_scan[width // scan[1], num_heads](scratch, num_tiles, width, *scan[:2], num_warps=scan[2])
+    m3_k2q_scatter[num_tiles + num_requests, num_heads](*tiles, row_ptr, num_rows, num_warps=warps)
     return K2Q(row_ptr, q_indices)

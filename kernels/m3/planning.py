@@ -54,6 +54,11 @@ def plan_blocks(
         head_major=zero_copy and batch.phase == "prefill",
         specialised=specialised_selector,
     )
+    return plan_from(selected, batch)
+
+
+def plan_from(selected: torch.Tensor, batch: Batch) -> Plan:
+    """The plan for a selection made elsewhere, in any layout."""
     if batch.phase == "decode":
         return Plan(selected, None)
     k2q = build_k2q(

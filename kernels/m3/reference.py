@@ -1,12 +1,51 @@
-"""Plain PyTorch versions of the planning kernels. They take the launchers' arguments and favour clarity."""
+"""Plain PyTorch versions of MiniMax-M3's kernels. They take the launchers' arguments and favour clarity."""
 
 import itertools
+from collections.abc import Sequence
 
 import torch
 
-from profile_run.kernels.m3.config import BLOCK_SIZE, TOPK
+from profile_run.kernels.m3.batch import Batch
+from profile_run.kernels.m3.config import BLOCK_SIZE, HEAD_DIM, TOPK
 from profile_run.kernels.m3.k2q import K2Q
 from profile_run.kernels.m3.selector import INIT_SCORE, LOCAL_SCORE
+
+
+def produce_reference(
+    packed: torch.Tensor,
+    norm_weights: tuple[torch.Tensor, torch.Tensor],
+    index_norm_weights: tuple[torch.Tensor, torch.Tensor],
+    kv_cache: torch.Tensor,
+    index_cache: torch.Tensor,
+    cos_sin: torch.Tensor,
+    positions: torch.Tensor,
+    slots: torch.Tensor,
+    *,
+    eps: float = 1e-6,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    num_pages, _, num_kv_heads = kv_cache.shape[:3]
+    heads = packed.float().unflatten(1, (-1, HEAD_DIM))
+    q, k, v, index_q, index_k = heads.split([heads.shape[1] - 3 * num_kv_heads - 1, *[num_kv_heads] * 3, 1], dim=1)
+    cos, sin = cos_sin[positions, :, None].unbind(1)
+
+    def convert(x: torch.Tensor) -> torch.Tensor:
+        return (x.clamp(-448, 448) if kv_cache.element_size() == 1 else x).to(kv_cache.dtype)
+
+    def transform(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        y = x * (torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * (1 + weight.float()))
+        low, high, rest = y.split([32, 32, 64], dim=-1)
+        return convert(torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1))
+
+    slots = slots[: len(packed)]
+    kept = (slots >= 0) & (slots < num_pages * BLOCK_SIZE)
+    page, offset = slots[kept] // BLOCK_SIZE, slots[kept] % BLOCK_SIZE
+    for cache, values in (
+        (kv_cache[:, 0], transform(k, norm_weights[1])),
+        (kv_cache[:, 1], convert(v)),
+        (index_cache, transform(index_k, index_norm_weights[1])),
+    ):
+        cache.view(torch.uint8)[page, :, offset] = values.contiguous().view(torch.uint8)[kept]
+    return transform(q, norm_weights[0]), transform(index_q, index_norm_weights[0])
 
 
 def block_scores_reference(
@@ -66,3 +105,22 @@ def build_k2q_reference(
             filled += len(queries)
             row_ptr[head, row + 1 :] = filled
     return K2Q(row_ptr, q_indices)
+
+
+def sparse_attention_reference(
+    q: torch.Tensor, kv_cache: torch.Tensor, selected: torch.Tensor, batch: Batch, tokens: Sequence[int] | None = None
+) -> torch.Tensor:
+    """In float32, a token at a time: all of them, or only those listed."""
+    num_kv_heads = kv_cache.shape[2]
+    rows = []
+    for token in range(len(q)) if tokens is None else tokens:
+        position, table = int(batch.positions[token]), batch.block_table[batch.requests[token]].tolist()
+        for kv_head, queries in enumerate(q[token].float().chunk(num_kv_heads)):
+            pages = [
+                kv_cache[table[block], :, kv_head, : position + 1 - block * BLOCK_SIZE].float()
+                for block in selected[token, kv_head].tolist()
+                if 0 <= block * BLOCK_SIZE <= position
+            ]
+            k, v = torch.cat([queries.new_empty(2, 0, HEAD_DIM), *pages], dim=1)
+            rows.append((queries @ k.T / HEAD_DIM**0.5).softmax(-1) @ v)
+    return torch.cat(rows).view(-1, *q.shape[1:])

@@ -7,6 +7,7 @@ from profile_run.kernels.m3.config import BLOCK_SIZE
 from profile_run.kernels.ragged import locate_tile
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
+MIN_SHARE = tl.constexpr(4)  # blocks
 VARYING = ("num_requests", "num_blocks", "num_splits", "stride_table", "num_tokens")
 
 
@@ -21,7 +22,6 @@ def locate_share(
     HEADS: tl.constexpr,
     OWN_BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-    MIN_SHARE: tl.constexpr,
 ):
     """This program's rows, and its blocks `start` to `end`; those from `diagonal` on need the causal mask."""
     # Late queries see the most blocks. Starting them first leaves the short programs to level the load at the end.

@@ -4,23 +4,28 @@
 
 The index cache has one head, so the (token, head) pairs of a request are rows of one matrix. A program keeps a tile of
 those rows in registers and streams its share of the request's pages past them.
+
+The scores do go to memory. Selecting in the same kernel would need whole rows in one program, and without shares the
+causal triangle loads the card so unevenly that scoring alone takes longer than scoring and selecting do now.
 """
 
-from dataclasses import dataclass
+import math
 
 import torch
 import triton
 import triton.language as tl
 
+from profile_run.kernels.card import Card, card_of
 from profile_run.kernels.checks import INT32, check_range, check_tensor, launch_device
 from profile_run.kernels.m3.config import BLOCK_SIZE, CACHE_DTYPES, HEAD_DIM
 from profile_run.kernels.ragged import cdiv, count_tiles
-from profile_run.kernels.m3.score_shares import VARYING, locate_share
+from profile_run.kernels.m3.score_shares import MIN_SHARE, VARYING, locate_share
 from profile_run.kernels.m3.scores_hopper import m3_block_scores_hopper
 from profile_run.kernels.stage import stage
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
 _HEAD_DIM = tl.constexpr(HEAD_DIM)
+_MAX_SHARE = 128  # blocks: a long request in a batch of short ones must not be left to one program
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -40,11 +45,10 @@ def m3_block_scores(
     HEADS: tl.constexpr,
     OWN_BLOCK: tl.constexpr,
     TILES: tl.constexpr,
-    MIN_SHARE: tl.constexpr,
 ):
     ROWS: tl.constexpr = 64 * TILES
     request, first_token, first_row, num_rows, context, start, diagonal, end = locate_share(
-        cu_seqlens_q_ptr, seq_lens_ptr, num_requests, num_blocks, num_splits, tl.arange(0, 128), HEADS, OWN_BLOCK, ROWS, MIN_SHARE
+        cu_seqlens_q_ptr, seq_lens_ptr, num_requests, num_blocks, num_splits, tl.arange(0, 128), HEADS, OWN_BLOCK, ROWS
     )
     if start >= end:
         return
@@ -65,24 +69,13 @@ def m3_block_scores(
         tl.store(scores_ptr + block * num_tokens.to(tl.int64), tl.max(products, 1), mask=row < num_rows)
 
 
-@dataclass(frozen=True)
-class ScoreTiles:
-    tiles: int
-    programs: int  # about this many, by splitting each tile's blocks
-    min_share: int
-    num_stages: int
-    hopper: bool = True
-    overlap: bool = False
-    tma: bool = False
-    qs: bool = False
-    fence: bool = False
-    maxnreg: int | None = None
-
-
-def choose_tiles(rows_per_request: int, element_size: int) -> ScoreTiles:
-    if rows_per_request <= 64:
-        return ScoreTiles(1, 1024, 2, 3, False)
-    return ScoreTiles(2, 768, 4, 3, False)
+def choose_shares(card: Card, num_rows: int, num_requests: int, num_blocks: int) -> tuple[int, int, int]:
+    """How many 64-row tiles a program holds, how many such groups there are, and into how many shares their blocks go."""
+    # Decode is bound by memory and wants many loads in flight; prefill pays for each program's start.
+    tiles, programs = (1, 8) if num_rows <= 64 * num_requests else (2, 2.5)
+    groups = count_tiles(num_rows, num_requests, 64 * tiles)
+    shares = max(math.ceil(programs * card.multiprocessors / groups), cdiv(num_blocks, _MAX_SHARE))
+    return tiles, groups, min(shares, cdiv(num_blocks, MIN_SHARE.value))
 
 
 @stage("block_scores")
@@ -95,11 +88,10 @@ def block_scores(
     *,
     num_blocks: int | None = None,
     own_block: bool = True,
-    tiles: ScoreTiles | None = None,
 ) -> torch.Tensor:
     """Score each query's blocks; returns float32 `[heads, num_blocks, tokens]`.
 
-    `index_q[tokens, heads, 128]` and `index_cache[pages, 1, 128, 128]` are both BF16 or both unscaled E4M3, and the
+    `index_q[tokens, heads, 128]` and `index_cache[pages, 1, 128, 128]` have one dtype (E4M3 is unscaled), and the
     cache already holds this step's keys. Request `s` has the tokens `cu_seqlens_q[s]` to `cu_seqlens_q[s + 1]`, which
     are the last of its `seq_lens[s]`, and the pages `block_table[s]`. `num_blocks` defaults to the table's width.
 
@@ -120,20 +112,14 @@ def block_scores(
     scores = torch.empty((num_heads, num_blocks, num_tokens), dtype=torch.float32, device=device)
     if scores.numel() == 0 or num_requests == 0:
         return scores
-    tiles = tiles or choose_tiles(num_tokens * num_heads // num_requests, index_q.element_size())
-    num_tiles = count_tiles(num_tokens * num_heads, num_requests, 64 * tiles.tiles)
-    num_splits = min(cdiv(tiles.programs, num_tiles), cdiv(num_blocks, tiles.min_share))
-    cache = index_cache
-    if tiles.tma:
-        from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-        from triton.experimental.gluon import language as gl
-        cache = TensorDescriptor.from_tensor(cache.view(-1, 128), [128, 128], gl.NVMMASharedLayout(128, 8 * cache.element_size()))
-    tensors = (index_q, cache, block_table, cu_seqlens_q, seq_lens, scores)
+    card = card_of(device)
+    tiles, groups, num_splits = choose_shares(card, num_tokens * num_heads, num_requests, num_blocks)
+    tensors = (index_q, index_cache, block_table, cu_seqlens_q, seq_lens, scores)
     sizes = (num_requests, num_blocks, num_splits, num_tokens, index_cache.stride(0), block_table.stride(0))
-    shape = (num_heads, own_block, tiles.tiles, tiles.min_share)
-    grid = (num_tiles * num_splits,)
-    if tiles.hopper:
-        m3_block_scores_hopper[grid](*tensors, *sizes, *shape, tiles.num_stages, tiles.overlap, tiles.tma, tiles.qs, tiles.fence, maxnreg=tiles.maxnreg)
+    arguments = (*tensors, *sizes, num_heads, own_block, tiles)
+    aligned = (index_cache.data_ptr() | index_cache.stride(0)) % 16 == 0
+    if card.hopper and aligned and 64 % num_heads == 0 and index_q.dtype != torch.float32:
+        m3_block_scores_hopper[(groups * num_splits,)](*arguments)
     else:
-        m3_block_scores[grid](*tensors, *sizes, *shape, num_stages=tiles.num_stages)
+        m3_block_scores[(groups * num_splits,)](*arguments, num_stages=1 if index_q.dtype == torch.float32 else 3)
     return scores

@@ -1,54 +1,55 @@
-"""MiniMax-M3's sparse layers, up to the plan: the projection GEMMs, the index cache and sparse planning.
+"""MiniMax-M3's sparse attention layers, with FP8 caches.
 
-Attention is left out, so the output projection takes the layer's queries as its input.
+The MoE between them is left out, so every layer reads the same input. They also share one cache: a layer's weights
+are several times the L2, so none finds another's keys there.
 """
 
-import functools
+from collections.abc import Sequence
 
 import torch
 
-from profile_run.kernels.m3 import Batch, plan_blocks
-from profile_run.kernels.m3.config import BLOCK_SIZE, HEAD_DIM
+from profile_run.kernels.m3 import Batch, Caches, M3Config, M3SparseAttention, make_batch, rope_table
+from profile_run.kernels.m3.config import BLOCK_SIZE
 from profile_run.kernels.stage import stage
 from profile_run.profiler.catalog import Shape
-from profile_run.profiler.workloads import Results, Step, Switches
-from profile_run.profiler.workloads.m3_inputs import Device, random_values, shuffled_batch
+from profile_run.profiler.workloads import Cost, Device, Request, Results, Stack, Step, Switches
+from profile_run.profiler.workloads.m3_costs import m3_costs
+from profile_run.profiler.workloads.paged import page_pool, random_values, unzip
 
-HIDDEN_SIZE, NUM_HEADS, NUM_KV_HEADS = 6144, 64, 4
-FP8 = torch.float8_e4m3fn
+
+def stack(shape: Shape, device: Device) -> Stack:
+    config = M3Config(tp_size=shape.tp)
+    layers = [M3SparseAttention(config, device=device) for _ in range(shape.layers)]
+    pages = page_pool(shape, BLOCK_SIZE, device)
+    caches = Caches(*(random_values(c.shape, c.dtype, device) for c in layers[0].allocate_caches(pages.numel())))
+    cos_sin = rope_table(pages.shape[1] * BLOCK_SIZE, config.rope_theta, device)
+    hidden = random_values((shape.tokens + shape.batch, config.hidden_size), torch.bfloat16, device)
+
+    def prepare(requests: Sequence[Request]) -> Batch:
+        rows, query_lens, seq_lens = unzip(requests)
+        return make_batch(query_lens, seq_lens, pages[rows])
+
+    def forward(batch: Batch, switches: Switches) -> Results:
+        tokens, results = hidden[: len(batch.positions)], {}
+        for number, layer in enumerate(layers):
+            with stage(f"layer_{number}"):
+                q, index_q, _, output = layer.run(tokens, caches, batch, cos_sin, **switches)
+            if number in (0, len(layers) - 1):
+                results |= {f"Q {number}": q, f"index-Q {number}": index_q, f"output {number}": output}
+        return results
+
+    def costs(requests: Sequence[Request]) -> dict[str, Cost]:
+        return {name: cost.times(shape.layers) for name, cost in m3_costs(config, *unzip(requests)[1:], 1).items()}
+
+    return Stack(prepare, forward, costs)
 
 
 def build(shape: Shape, device: Device) -> dict[str, Step]:
-    num_heads, num_kv_heads = NUM_HEADS // shape.tp, max(NUM_KV_HEADS // shape.tp, 1)
-    widths = [heads * HEAD_DIM for heads in (num_heads, 2 * num_kv_heads, num_kv_heads, 1)]
-
-    def weight(outputs: int, inputs: int) -> torch.Tensor:
-        return random_values((outputs, inputs), torch.bfloat16, device).mul_(inputs**-0.5)
-
-    weights = [(weight(sum(widths), HIDDEN_SIZE), weight(HIDDEN_SIZE, widths[0])) for _ in range(shape.layers)]
-
-    def forward(hidden: torch.Tensor, caches: list[torch.Tensor], batch: Batch, switches: Switches) -> Results:
-        results = {}
-        for number, ((qkv_weight, o_weight), cache) in enumerate(zip(weights, caches, strict=True)):
-            with stage(f"layer_{number}"):
-                with stage("qkv_proj"):
-                    q, _, index_q, index_k = (hidden @ qkv_weight.T).split(widths, dim=1)
-                with stage("index_cache"):
-                    index_q = index_q.to(FP8).view(-1, num_kv_heads, HEAD_DIM)
-                    cache.view(torch.uint8).view(-1, HEAD_DIM)[batch.slots] = index_k.to(FP8).view(torch.uint8)
-                plan = plan_blocks(index_q, cache, batch, **switches)
-                with stage("o_proj"):
-                    hidden = q @ o_weight.T
-            results[f"layer {number} selection"] = plan.selected
-        return results | {"hidden": hidden}
-
-    def step(query_lens: list[int], seq_lens: list[int], graph: bool) -> Step:
-        batch = shuffled_batch(query_lens, seq_lens, device)
-        hidden = random_values((sum(query_lens), HIDDEN_SIZE), torch.bfloat16, device)
-        caches = [random_values((batch.total_blocks, 1, BLOCK_SIZE, HEAD_DIM), FP8, device) for _ in weights]
-        return Step(functools.partial(forward, hidden, caches, batch), graph)
-
+    """A whole prompt; its last quarter beside a decode batch; and the decode batch alone."""
+    layers = stack(shape, device)
+    decodes = [Request(row, 1, shape.context) for row in range(shape.batch)]
     return {
-        "prefill": step([shape.tokens], [shape.tokens], graph=False),
-        "decode": step([1] * shape.batch, [shape.context] * shape.batch, graph=True),
+        "prefill": layers.step([Request(shape.batch, shape.tokens, shape.tokens)]),
+        "mixed": layers.step([Request(shape.batch, max(shape.tokens // 4, 1), shape.tokens), *decodes]),
+        "decode": layers.step(decodes, graph=True),
     }

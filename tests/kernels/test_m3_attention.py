@@ -1,0 +1,128 @@
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+from kernel_checks import BF16, FP8, captured, compile_for, meta, relative_error
+
+from profile_run.kernels.m3 import K2Q, Plan, plan_from, sparse_attention
+from profile_run.kernels.m3.reference import sparse_attention_reference
+from profile_run.profiler.workloads.m3_inputs import attention_inputs, shuffled_batch
+
+TOLERANCE = 6e-3  # weights, partial results and the output are each rounded to 16 bits
+
+
+def inputs_for(query_lens, seq_lens, device, heads=(4, 2), dtypes=(BF16,)):
+    """With NaN wherever the cache holds no key."""
+    batch = shuffled_batch(query_lens, seq_lens, device)
+    q, cache, selected = attention_inputs(batch, *heads, *dtypes)
+    for pages, length in zip(batch.block_table.tolist(), seq_lens, strict=True):
+        if length % 128:
+            cache[pages[length // 128], :, :, length % 128 :] = torch.nan
+    return q, cache, selected, batch
+
+
+def assert_matches(actual, q, cache, selected, batch):
+    tokens = sorted({*range(0, len(q), len(q) // 40 + 1), len(q) - 1})
+    expected = sparse_attention_reference(q, cache, selected, batch, tokens)
+    assert not actual.isnan().any()
+    assert max(map(relative_error, actual[tokens], expected)) < TOLERANCE
+
+
+def check(q, cache, selected, batch, **options):
+    actual = sparse_attention(q, cache, plan_from(selected, batch), batch, **options)
+    assert_matches(actual, q, cache, selected, batch)
+    return actual
+
+
+@pytest.mark.parametrize("dtypes", [(BF16,), (FP8,), (BF16, FP8)], ids=["bf16", "fp8", "fp8-cache"])
+@pytest.mark.parametrize(
+    ("query_lens", "seq_lens"),
+    [
+        pytest.param([33], [4625], id="prefill-across-a-block-edge"),
+        pytest.param([35, 0, 1], [35, 0, 300], id="mixed-with-padding"),
+        pytest.param([1, 2], [2500, 129], id="decode-and-drafts"),
+    ],
+)
+def test_matches_reference(device, dtypes, query_lens, seq_lens):
+    check(*inputs_for(query_lens, seq_lens, device, dtypes=dtypes))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_property_chunks_do_not_change_the_result(device, seed):
+    rng = random.Random(seed)
+    query_lens = [33, *(rng.choice([1, 5, 20]) for _ in range(2))]
+    context = 5000 if device == "cuda" else 100
+    inputs = inputs_for(query_lens, [n + context + rng.randint(0, 200) for n in query_lens], device, heads=(16, 1))
+    assert torch.equal(check(*inputs, scratch_bytes=2**20), check(*inputs))
+
+
+@pytest.mark.parametrize(("tokens", "length"), [(2, 300), (34, 300), (34, 4700)])
+def test_gaps_empty_selections_and_blocks_in_the_future(device, tokens, length):
+    q, cache, selected, batch = inputs_for([tokens], [length], device, heads=(2, 1))
+    selected[:] = -1
+    selected[1:, :, 3], selected[1:, :, 9] = 1, 50
+    actual = sparse_attention(q, cache, plan_from(selected, batch), batch)
+    assert not actual[0].any()
+    assert relative_error(actual, sparse_attention_reference(q, cache, selected, batch)) < TOLERANCE
+
+
+def test_bad_arguments(device):
+    q, cache, selected, batch = inputs_for([2], [300], device)
+    plan = Plan(selected, None)
+    with pytest.raises(ValueError, match=r"q: expected dtype torch\.bfloat16, got torch\.float8_e4m3fn"):
+        sparse_attention(q.to(FP8), cache, plan, batch)
+    with pytest.raises(ValueError, match="for each of 2 KV heads, got 3 in all"):
+        sparse_attention(q[:, :3].contiguous(), cache, plan, batch)
+    with pytest.raises(ValueError, match=r"plan.selected: expected shape \[2, 2, 16\], got \[2, 1, 16\]"):
+        sparse_attention(q, cache, Plan(selected[:, :1], None), batch)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("query_lens", "seq_lens", "heads", "dtypes"),
+    [
+        ([8175], [8175], (64, 4), (BF16,)),
+        ([8175], [8175], (64, 4), (FP8,)),
+        ([8175], [8175], (8, 1), (FP8,)),
+        ([3000, 700, *[1] * 40], [9000, 700, *range(1000, 9000, 200)], (64, 4), (BF16, FP8)),
+        ([1] * 64, list(range(100, 8292, 128)), (64, 4), (FP8,)),
+        ([4] * 3, [130, 8194, 131000], (64, 4), (BF16,)),
+    ],
+)
+def test_real_shapes_in_a_graph(device, query_lens, seq_lens, heads, dtypes):
+    q, cache, selected, batch = inputs_for(query_lens, seq_lens, device, heads, dtypes)
+    graph, actual = captured(lambda: sparse_attention(q, cache, plan_from(selected, batch), batch))
+    fresh_q, _, fresh_selection = attention_inputs(batch, *heads, *dtypes)
+    q.copy_(fresh_q)
+    selected.copy_(fresh_selection)
+    actual.fill_(torch.nan)
+    graph.replay()
+    assert_matches(actual, q, cache, selected, batch)
+
+
+@pytest.mark.gpu
+def test_a_128k_prefill_stays_within_its_scratch(device):
+    q, cache, selected, batch = inputs_for([131072], [131072], device, (64, 4), (FP8,))
+    plan = plan_from(selected, batch)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    actual = sparse_attention(q, cache, plan, batch, scratch_bytes=2**30)
+    assert torch.cuda.max_memory_allocated() - before - actual.nbytes < 1.05 * 2**30
+    assert_matches(actual, q, cache, selected, batch)
+
+
+def launch_attention():
+    for tokens, k2q in ((256, K2Q(meta(4, 65), meta(4, 4096))), (4, None)):
+        lists = dict.fromkeys(("positions", "requests"), meta(tokens)) | {"block_table": meta(1, 64)}
+        lengths = {"cu_seqlens_q": meta(2), "cu_seqlens_k": meta(2), "seq_lens": meta(1)}
+        batch = SimpleNamespace(**lists, **lengths, max_blocks=64, total_blocks=64)
+        cache = meta(64, 2, 4, 128, 128, dtype=FP8)
+        sparse_attention(meta(tokens, 64, 128, dtype=FP8), cache, Plan(meta(tokens, 4, 16), k2q), batch)
+
+
+@pytest.mark.parametrize(("arch", "suffix"), [("sm_90", "_hopper"), ("gfx950", "")])
+def test_compiles_with_few_spills(arch, suffix):
+    spills = compile_for(arch, launch_attention)
+    assert {f"m3_attention_by_block{suffix}", f"m3_attention_by_token{suffix}"} <= spills.keys()
+    assert max(spills.values()) <= 64, spills
