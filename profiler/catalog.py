@@ -27,6 +27,10 @@ class Workload:
     tp_sizes: tuple[int, ...]
     max_tokens: int
 
+    @property
+    def import_path(self) -> str:
+        return f"profile_run.profiler.workloads.{self.module}"
+
     def shape(self, **options: int | None) -> Shape:
         """The default shape with the given fields changed."""
         shape = replace(self.default, **{name: value for name, value in options.items() if value is not None})
