@@ -79,9 +79,7 @@ WORKLOADS = {
 FUSIONS = {
     fusion.name: fusion
     for fusion in [
-        Fusion(
-            "m3-selector", "m3", "select in registers when a row has at most 128 blocks", "specialised_selector", 0
-        ),
+        Fusion("m3-selector", "m3", "select in registers when a row has at most 128 blocks", "specialised_selector", 0),
         Fusion("m3-zero-copy", "m3", "write a prefill's selection head-major, so nothing is copied", "zero_copy", 0),
         # Another GEMM may round another way, and one changed bit can swap a selected block.
         Fusion("m3-packed-producer", "m3", "one GEMM and one producer in a pure prefill", "packed_producer", 0.05),
