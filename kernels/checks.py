@@ -47,9 +47,8 @@ def check_tensor(
         dense_stride = 1
         for axis in range(-1, -dense_axes - 1, -1):
             if actual[axis] > 1 and tensor.stride(axis) != dense_stride:
-                raise ValueError(
-                    f"{name}: expected stride {dense_stride} on axis {len(actual) + axis}, got strides {tensor.stride()}"
-                )
+                expected = f"stride {dense_stride} on axis {len(actual) + axis}"
+                raise ValueError(f"{name}: expected {expected}, got strides {tensor.stride()}")
             dense_stride *= actual[axis]
 
 

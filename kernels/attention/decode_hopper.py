@@ -5,6 +5,9 @@ warps has its own keys and its own running softmax, so the loop shares nothing b
 merged once, at the end. The caller says where keys lie, which lets sparse attention use the same loop.
 """
 
+# Triton builds tuples by concatenation, which mypy takes for a change of type.
+# mypy: disable-error-code="assignment, var-annotated"
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
@@ -206,7 +209,7 @@ def paged_attention_decode(
         start,
         end,
         to,
-        token if to.lse is None else request,
+        token if to.maxima is None else request,
         first_head,
         gl.program_id(1),
         HEAD_DIM,

@@ -40,7 +40,9 @@ def suits_gluon(call: Call) -> bool:
         and page_size % 8 == 0
         and keys[1:] == values[1:]
         and keys.stride_channel == 1
-        and (keys.stride_page | keys.stride_token | keys.stride_head | keys.data.data_ptr() | values.data.data_ptr()) % 16 == 0
+        and (keys.stride_page | keys.stride_token | keys.stride_head | keys.data.data_ptr() | values.data.data_ptr())
+        % 16
+        == 0
     )
 
 
@@ -85,7 +87,6 @@ def launch(call: Call, tiles: Tiles, num_splits: int, *, min_tokens: int = 1, se
     if num_splits > 1:
         rows = num_requests if by_request else num_tokens
         to = allocate_partials(rows, num_splits, num_heads, head_dim, torch.float32, to.out.device)
-        to = to._replace(sinks=call.to.sinks, v_descale=call.to.v_descale)
 
     tensors = (call.queries, call.keys, call.values, to, call.block_table, call.seq_lens)
     shape = (num_splits, call.block_table.stride(0), num_kv_heads, group, head_dim, page_size, call.window)
@@ -97,12 +98,19 @@ def launch(call: Call, tiles: Tiles, num_splits: int, *, min_tokens: int = 1, se
         arguments = (*tensors, num_requests, *shape, call.causal, call.unmasked_tiles, tiles.rows, tiles.keys)
         if tiles.kernel == "prefill":
             registers = 512 // (tiles.rows // 64 + 1) // 8 * 8  # the warpgroups then trade them among themselves
-            options = (tiles.stages, call.keys.stride_token, min_tokens, selection, tiles.overlap)
-            paged_attention_prefill[grid](*arguments, *options, maxnreg=registers)
+            ring = (tiles.stages, call.keys.stride_token)
+            paged_attention_prefill[grid](*arguments, *ring, min_tokens, selection, maxnreg=registers)
         else:
             options = {} if tiles.waves_per_eu is None else {"waves_per_eu": tiles.waves_per_eu}
             channels = max(next_power_of_2(head_dim), 32)
-            paged_attention[grid](*arguments, channels, call.biases, num_warps=tiles.warps, num_stages=tiles.stages, **options)
+            paged_attention[grid](
+                *arguments,
+                channels,
+                call.biases,
+                call.biases is not None,
+                num_warps=tiles.warps,
+                num_stages=tiles.stages,
+                **options,
+            )
     if num_splits > 1:
-        final = call.to._replace(sinks=None, v_descale=None)
-        merge_partials(to, final, cu_seqlens_q=call.queries.cu_seqlens, by_request=by_request)
+        merge_partials(to, call.to, cu_seqlens_q=call.queries.cu_seqlens, by_request=by_request)

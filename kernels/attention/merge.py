@@ -14,7 +14,8 @@ _BYTES_PER_SPLIT = 2048  # of one program: 16 for each of its threads, which the
 @triton.jit(do_not_specialize=("num_rows", "num_splits", "num_requests"))
 def attention_merge(
     partials_ptr,
-    lse_ptr,
+    maxima_ptr,
+    sums_ptr,
     cu_seqlens_q_ptr,
     to,
     num_rows,
@@ -45,12 +46,14 @@ def attention_merge(
         split = start + tl.arange(0, _SPLITS_PER_PASS)[None, :]
         index = first[:, None] + split * HEADS
         wanted = (split < num_splits) & live[:, None]
-        lse = tl.load(lse_ptr + index, mask=wanted, other=-float("inf"))
+        maxima = tl.load(maxima_ptr + index, mask=wanted, other=-float("inf"))
         if HAS_GAPS:
-            wanted = lse != -float("inf")
+            wanted = maxima != -float("inf")
         inside = wanted[:, :, None] & (channel < HEAD_DIM)[None, :, :]
         partials = tl.load(partials_ptr + index[:, :, None] * HEAD_DIM + channel[None, :, :], mask=inside, other=0.0)
-        weights, decay, row_max, row_sum = softmax_step(lse, 1.0, row_max, row_sum)
+        sums = tl.load(sums_ptr + index, mask=wanted, other=0.0)
+        weights, decay, row_max, _ = softmax_step(maxima, 1.0, row_max, row_sum)
+        row_sum = row_sum * decay + tl.sum(weights * sums, 1)
         acc = acc * decay[:, None] + tl.sum(weights[:, :, None] * partials.to(tl.float32), 1)
     store_rows(to, acc, row_max, row_sum, token, head, 0, live, channel, HEAD_DIM)
 
@@ -58,10 +61,16 @@ def attention_merge(
 def allocate_partials(
     tokens: int, splits: int, heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
 ) -> Destination:
-    """Room for `[tokens, splits, heads]` normalised rows and their log-sum-exps."""
+    """Room for `[tokens, splits, heads]` rows with their maxima and sums."""
     partials = torch.empty((tokens, splits, heads, head_dim), dtype=dtype, device=device)
-    lse = torch.empty((tokens, splits, heads), dtype=torch.float32, device=device)
-    return Destination(partials, splits * heads * head_dim, head_dim, heads * head_dim, lse)
+    maxima, sums = (torch.empty((tokens, splits, heads), dtype=torch.float32, device=device) for _ in range(2))
+    return Destination(partials, splits * heads * head_dim, head_dim, heads * head_dim, maxima, sums)
+
+
+def mark_unwritten(partials: Destination) -> None:
+    """For kernels that write only some of the rows; merge those `has_gaps`."""
+    assert partials.maxima is not None
+    partials.maxima.fill_(-torch.inf)
 
 
 def merge_partials(
@@ -72,7 +81,7 @@ def merge_partials(
     cu_seqlens_q: torch.Tensor | None = None,
     by_request: bool = False,
 ) -> None:
-    """With `has_gaps`, rows whose log-sum-exp is −inf were never written and are not read.
+    """With `has_gaps`, rows whose maximum is −inf were never written and are not read.
 
     With `cu_seqlens_q`, tokens past the last request are left alone. With `by_request` too, the partials are a
     request's, not a token's, and only the requests of one token are merged.
@@ -83,5 +92,5 @@ def merge_partials(
     num_requests = 0 if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
     sizes = (tokens * heads, splits, num_requests, heads, head_dim, channels, rows)
     attention_merge[(cdiv(tokens * heads, rows),)](
-        partials.out, partials.lse, cu_seqlens_q, to, *sizes, has_gaps, by_request
+        partials.out, partials.maxima, partials.sums, cu_seqlens_q, to, *sizes, has_gaps, by_request
     )

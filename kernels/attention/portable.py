@@ -71,13 +71,16 @@ def paged_attention(
     TILE: tl.constexpr,
     CHANNELS: tl.constexpr,
     biases,
+    BIASED: tl.constexpr,
 ):
     kv_head, request, first_token, first_row, num_rows, context = locate_rows(
         queries.cu_seqlens, seq_lens_ptr, num_requests, tl.arange(0, 128), KV_HEADS, GROUP, ROWS
     )
     if first_row >= num_rows:
         return
-    seen, bounds = locate_keys(first_row, num_rows, context, num_splits, GROUP, ROWS, TILE, WINDOW, CAUSAL, UNMASKED_TILES)
+    seen, bounds = locate_keys(
+        first_row, num_rows, context, num_splits, GROUP, ROWS, TILE, WINDOW, CAUSAL, UNMASKED_TILES
+    )
     live = first_row + tl.arange(0, ROWS) < num_rows
     row = tl.minimum(first_row + tl.arange(0, ROWS), num_rows - 1)
     query, head = row // GROUP, kv_head * GROUP + row % GROUP
@@ -104,11 +107,11 @@ def paged_attention(
                 mask = used[:, None] & (channel < HEAD_DIM)
             k = _load_pages(keys, page, key % PAGE_SIZE, kv_head, channel, mask)
             scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
-            if biases is not None:
+            if BIASED:
                 scores = _add_biases(scores * scale, biases, head, query, key[None, :] - context, num_rows // GROUP)
             if run != 1:
                 scores = hide_keys(scores, key[None, :], (context + query)[:, None], seen[1], WINDOW, CAUSAL)
-            weights, decay, row_max, row_sum = softmax_step(scores, scale if biases is None else 1.0, row_max, row_sum)
+            weights, decay, row_max, row_sum = softmax_step(scores, 1.0 if BIASED else scale, row_max, row_sum)
             v = _load_pages(values, page, key % PAGE_SIZE, kv_head, channel, mask)
             acc = weigh_values(weights, v, acc * decay[:, None])
     store_rows(to, acc, row_max, row_sum, first_token + query, head, tl.program_id(1), live, channel, HEAD_DIM)

@@ -15,7 +15,6 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from profile_run.kernels.attention.paging import VARYING, hide_keys, locate_keys, locate_rows, score_scale
 from profile_run.kernels.attention.softmax import softmax_step, store_rows
-from profile_run.kernels.attention.words import pack_words, unpack_words
 
 ROWS = gl.constexpr(64)
 
@@ -93,14 +92,17 @@ def _widen(ring, step):
 
 
 @gluon.jit
-def _produce(rings, k_ptr, v_ptr, table_ptr, stride_page, seen, start, end, STRIDE_TOKEN, PAGE_SIZE):
+def _produce(rings, cache, seen, start, end, STRIDE_TOKEN: gl.constexpr, PAGE_SIZE: gl.constexpr):
+    k_ptr, v_ptr, table_ptr, stride_page = cache
     TILE: gl.constexpr = rings[0][0].shape[1]
     HEAD_DIM: gl.constexpr = rings[0][0].shape[2]
     VECTOR: gl.constexpr = 128 // k_ptr.dtype.element_ty.primitive_bitwidth
     CHUNKS: gl.constexpr = min(HEAD_DIM // VECTOR, 8)
     # A thread's keys are neighbours on one page, so it needs one address and constant offsets from it.
     RUN: gl.constexpr = TILE * CHUNKS // 128
-    RUNS: gl.constexpr = gl.SliceLayout(2, gl.BlockedLayout([1, RUN, 1], [32 // CHUNKS, 1, CHUNKS], [4, 1, 1], [2, 1, 0]))
+    RUNS: gl.constexpr = gl.SliceLayout(
+        2, gl.BlockedLayout([1, RUN, 1], [32 // CHUNKS, 1, CHUNKS], [4, 1, 1], [2, 1, 0])
+    )
     COPY: gl.constexpr = gl.BlockedLayout([RUN, VECTOR], [32 // CHUNKS, CHUNKS], [4, 1], [1, 0])
     first = (end - 1) * TILE + gl.arange(0, TILE // RUN, gl.SliceLayout(1, RUNS))[:, None] * RUN
     in_run = gl.arange(0, RUN, gl.SliceLayout(0, RUNS))[None, :]
@@ -129,9 +131,11 @@ def _produce(rings, k_ptr, v_ptr, table_ptr, stride_page, seen, start, end, STRI
 
 
 @gluon.jit
-def _consume(
-    rings, q_tiles, queries, to, selection, rows, end_key, bounds, INDEX: gl.constexpr, GROUP, WINDOW, CAUSAL, OVERLAP
-):
+def _consume(work, SHAPE: gl.constexpr, INDEX: gl.constexpr):
+    rings, q_tiles, queries, to, selection, rows, end_key, bounds = work
+    GROUP: gl.constexpr = SHAPE[0]
+    WINDOW: gl.constexpr = SHAPE[1]
+    CAUSAL: gl.constexpr = SHAPE[2]
     k_ring, v_ring = rings
     kv_head, first_token, first_row, num_rows, context = rows
     TILE: gl.constexpr = k_ring[0].shape[1]
@@ -167,51 +171,21 @@ def _consume(
     unset = gl.zeros([ROWS, TILE], gl.float32, SCORES)
     acc = gl.zeros([ROWS, HEAD_DIM], gl.float32, OUTPUT)
     end = bounds[3]
-    if OVERLAP:
-        if bounds[0] < end:
-            scores = hopper.warpgroup_mma(q, _acquire(k_ring, end * 0).permute((1, 0)), unset, use_acc=False)
-            _release(k_ring, end * 0)
-            scores = hide_keys(scores, key, position - (end - 1) * TILE, end_key - (end - 1) * TILE, WINDOW, CAUSAL)
-            weights, decay, row_max, row_sum = softmax_step(scores, scale, row_max, row_sum)
-            _acquire(v_ring, end * 0)
-            words = pack_words(weights.to(v_ring[0].dtype))
-            for run in gl.static_range(3 if WINDOW else 2):
-                for step in range(gl.maximum(end - bounds[3 - run], 1), end - bounds[2 - run]):
-                    k = _acquire(k_ring, step)
-                    pending = hopper.warpgroup_mma(q, k.permute((1, 0)), unset, use_acc=False, is_async=True)
-                    acc *= gl.convert_layout(decay, ROW, assert_trivial=True)[:, None]
-                    p = gl.convert_layout(unpack_words(words, v_ring[0].dtype), WEIGHTS, assert_trivial=True)
-                    summing = hopper.warpgroup_mma(p, v_ring[0].index((step - 1) % v_ring[0].shape[0]), acc, is_async=True)
-                    scores = hopper.warpgroup_mma_wait(1, [pending])
-                    _release(k_ring, step)
-                    if run != 1:
-                        first_key = (end - 1 - step) * TILE
-                        scores = hide_keys(scores, key, position - first_key, end_key - first_key, WINDOW, CAUSAL)
-                    weights, decay, row_max, row_sum = softmax_step(scores, scale, row_max, row_sum)
-                    row_sum = gl.inline_asm_elementwise("", "=f,0", [row_sum], gl.float32, is_pure=False, pack=1)
-                    _acquire(v_ring, step)
-                    acc = hopper.warpgroup_mma_wait(0, [summing])
-                    _release(v_ring, step - 1)
-                    words = pack_words(weights.to(v_ring[0].dtype))
+    # Three runs of tiles: the diagonal, those that every row sees in full, and the window's edge.
+    for run in gl.static_range(3 if WINDOW else 2):
+        for step in range(end - bounds[3 - run], end - bounds[2 - run]):
+            k = _acquire(k_ring, step)
+            scores = hopper.warpgroup_mma(q, k.permute((1, 0)), unset, use_acc=False)
+            _release(k_ring, step)
+            if run != 1:
+                first_key = (end - 1 - step) * TILE
+                scores = hide_keys(scores, key, position - first_key, end_key - first_key, WINDOW, CAUSAL)
+            taking = None if selection is None else (chosen >> (end - 1 - step) & 1) != 0
+            weights, decay, row_max, row_sum = softmax_step(scores, scale, row_max, row_sum, taking)
+            p = gl.convert_layout(weights.to(v_ring[0].dtype), WEIGHTS, assert_trivial=True)
             acc *= gl.convert_layout(decay, ROW, assert_trivial=True)[:, None]
-            last = gl.convert_layout(unpack_words(words, v_ring[0].dtype), WEIGHTS, assert_trivial=True)
-            acc = hopper.warpgroup_mma(last, _acquire(v_ring, end - bounds[0] - 1), acc)
-    else:
-        for run in gl.static_range(3 if WINDOW else 2):
-            for step in range(end - bounds[3 - run], end - bounds[2 - run]):
-                k = _acquire(k_ring, step)
-                pending = hopper.warpgroup_mma(q, k.permute((1, 0)), unset, use_acc=False, is_async=True)
-                scores = hopper.warpgroup_mma_wait(0, [pending])
-                _release(k_ring, step)
-                if run != 1:
-                    first_key = (end - 1 - step) * TILE
-                    scores = hide_keys(scores, key, position - first_key, end_key - first_key, WINDOW, CAUSAL)
-                taking = None if selection is None else (chosen >> (end - 1 - step) & 1) != 0
-                weights, decay, row_max, row_sum = softmax_step(scores, scale, row_max, row_sum, taking)
-                p = gl.convert_layout(weights.to(v_ring[0].dtype), WEIGHTS, assert_trivial=True)
-                acc *= gl.convert_layout(decay, ROW, assert_trivial=True)[:, None]
-                acc = hopper.warpgroup_mma(p, _acquire(v_ring, step), acc)
-                _release(v_ring, step)
+            acc = hopper.warpgroup_mma(p, _acquire(v_ring, step), acc)
+            _release(v_ring, step)
 
     row = first_row + gl.arange(0, ROWS, ROW)
     row_max, row_sum = gl.convert_layout(row_max, ROW), gl.convert_layout(row_sum, ROW)
@@ -244,7 +218,6 @@ def paged_attention_prefill(
     STRIDE_TOKEN: gl.constexpr,
     MIN_TOKENS: gl.constexpr,
     selection,
-    OVERLAP: gl.constexpr,
 ):
     """Serves the requests of at least `MIN_TOKENS` tokens and leaves the others.
 
@@ -274,27 +247,27 @@ def paged_attention_prefill(
     k_ptr = keys.data + kv_head.to(gl.int64) * keys.stride_head
     v_ptr = values.data + kv_head.to(gl.int64) * values.stride_head
     table_ptr += request.to(gl.int64) * stride_table
-    rows = kv_head, first_token, first_row, num_rows, context
-    PRODUCER_REGISTERS: gl.constexpr = 40 if CONSUMERS == 2 else 32
-    REGISTERS: gl.constexpr = ((512 if CONSUMERS == 3 else 504) - PRODUCER_REGISTERS) // CONSUMERS
+    work = rings, q_tiles, queries, to, selection, (kv_head, first_token, first_row, num_rows, context), seen[1], bounds
+    cache = k_ptr, v_ptr, table_ptr, keys.stride_page
+    SHAPE: gl.constexpr = (GROUP, WINDOW, CAUSAL)
     if CONSUMERS == 3:
         gl.warp_specialize(
             [
-                (_consume, (rings, q_tiles, queries, to, selection, rows, seen[1], bounds, 0, GROUP, WINDOW, CAUSAL, OVERLAP)),
-                (_consume, (rings, q_tiles, queries, to, selection, rows, seen[1], bounds, 1, GROUP, WINDOW, CAUSAL, OVERLAP)),
-                (_consume, (rings, q_tiles, queries, to, selection, rows, seen[1], bounds, 2, GROUP, WINDOW, CAUSAL, OVERLAP)),
-                (_produce, (rings, k_ptr, v_ptr, table_ptr, keys.stride_page, seen, bounds[0], bounds[3], STRIDE_TOKEN, PAGE_SIZE)),
+                (_consume, (work, SHAPE, 0)),
+                (_consume, (work, SHAPE, 1)),
+                (_consume, (work, SHAPE, 2)),
+                (_produce, (rings, cache, seen, bounds[0], bounds[3], STRIDE_TOKEN, PAGE_SIZE)),
             ],
-            [4, 4, 4],
-            [REGISTERS, REGISTERS, PRODUCER_REGISTERS],
+            worker_num_warps=[4, 4, 4],
+            worker_num_regs=[160, 160, 32],
         )
     else:
         gl.warp_specialize(
             [
-                (_consume, (rings, q_tiles, queries, to, selection, rows, seen[1], bounds, 0, GROUP, WINDOW, CAUSAL, OVERLAP)),
-                (_consume, (rings, q_tiles, queries, to, selection, rows, seen[1], bounds, 1, GROUP, WINDOW, CAUSAL, OVERLAP)),
-                (_produce, (rings, k_ptr, v_ptr, table_ptr, keys.stride_page, seen, bounds[0], bounds[3], STRIDE_TOKEN, PAGE_SIZE)),
+                (_consume, (work, SHAPE, 0)),
+                (_consume, (work, SHAPE, 1)),
+                (_produce, (rings, cache, seen, bounds[0], bounds[3], STRIDE_TOKEN, PAGE_SIZE)),
             ],
-            [4, 4],
-            [REGISTERS, PRODUCER_REGISTERS],
+            worker_num_warps=[4, 4],
+            worker_num_regs=[232, 40],
         )

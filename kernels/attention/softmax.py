@@ -14,13 +14,14 @@ FP8_MAX = tl.constexpr(448.0)
 
 
 class Destination(NamedTuple):
-    """Where a kernel's rows go: the output, or with `lse` the partial results of one split of the keys."""
+    """Where a kernel's rows go: the output, or with `maxima` the unnormalised results of one split of the keys."""
 
     out: torch.Tensor
     stride_token: int
     stride_head: int
     stride_split: int = 0
-    lse: torch.Tensor | None = None  # laid out like `out` without its last axis
+    maxima: torch.Tensor | None = None  # laid out like `out` without its last axis, as are the sums
+    sums: torch.Tensor | None = None
     sinks: torch.Tensor | None = None
     v_descale: torch.Tensor | None = None
     output_scale: torch.Tensor | None = None
@@ -46,30 +47,30 @@ def softmax_step(scores, scale, row_max, row_sum, taking=None):
 
 
 @triton.jit
-def saturate(values, dtype: tl.constexpr):
-    """Convert, with FP8 clamped to its range. NaN stays NaN."""
-    if dtype.is_fp8():
-        values = tl.clamp(values, -FP8_MAX, FP8_MAX, propagate_nan=tl.PropagateNan.ALL)
-    return values.to(dtype)
-
-
-@triton.jit
-def store_rows(to, acc, row_max, row_sum, token, head, split, live, channel, HEAD_DIM: tl.constexpr):
-    """Normalise `acc[rows, channels]` and store it. A row that saw no key and has no sink is zero."""
-    factor = 1.0
+def _normalise(to, acc, row_max, row_sum, head, live):
+    """A row that saw no key is zero. FP8 is clamped to its range, and NaN stays NaN."""
     if to.sinks is not None:
-        sink = tl.where(split == 0, tl.load(to.sinks + head, mask=live, other=0).to(tl.float32), -float("inf"))
-        new_max = tl.maximum(row_max, sink * LOG2_E)
-        shift = tl.where(new_max == -float("inf"), 0.0, new_max)
-        factor = tl.exp2(row_max - shift)
-        row_max, row_sum = new_max, row_sum * factor + tl.exp2(sink * LOG2_E - shift)
+        sink = tl.load(to.sinks + head, mask=live, other=0).to(tl.float32) * LOG2_E
+        row_sum += tl.where(row_sum == 0, 0.0, tl.exp2(sink - row_max))  # overflow rightly gives zero
+    factor = 1 / tl.where(row_sum == 0, 1.0, row_sum)
     if to.v_descale is not None:
         factor *= tl.load(to.v_descale)
     if to.output_scale is not None:
         factor /= tl.load(to.output_scale)
-    row_sum = tl.where(row_sum == 0, 1.0, row_sum)
+    acc *= factor[:, None]
+    if to.out.dtype.element_ty.is_fp8():
+        acc = tl.clamp(acc, -FP8_MAX, FP8_MAX, propagate_nan=tl.PropagateNan.ALL)
+    return acc
+
+
+@triton.jit
+def store_rows(to, acc, row_max, row_sum, token, head, split, live, channel, HEAD_DIM: tl.constexpr):
+    """Store the `live` rows of `acc[rows, channels]`."""
     row = token.to(tl.int64) * to.stride_token + head.to(tl.int64) * to.stride_head + split * to.stride_split
+    if to.maxima is None:
+        acc = _normalise(to, acc, row_max, row_sum, head, live)
+    else:
+        tl.store(to.maxima + row.to(tl.uint64) // HEAD_DIM, row_max, mask=live)
+        tl.store(to.sums + row.to(tl.uint64) // HEAD_DIM, row_sum, mask=live)
     mask = live[:, None] if channel.shape[1] == HEAD_DIM else live[:, None] & (channel < HEAD_DIM)
-    tl.store(to.out + row[:, None] + channel, saturate(acc * (factor / row_sum)[:, None], to.out.dtype.element_ty), mask)
-    if to.lse is not None:
-        tl.store(to.lse + row // HEAD_DIM, row_max + tl.log2(row_sum), mask=live)
+    tl.store(to.out + row[:, None] + channel, acc.to(to.out.dtype.element_ty), mask)

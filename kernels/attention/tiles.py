@@ -18,7 +18,6 @@ class Tiles:
     stages: int
     programs_per_multiprocessor: int = 1
     waves_per_eu: int | None = None  # AMD only
-    overlap: bool = False
 
 
 # Keyed by architecture and job; "wide" is for heads over 128, and a missing precision
@@ -26,7 +25,7 @@ class Tiles:
 # measured on an H200. The gfx950 rows are the values that AITER publishes, and have not been run here.
 TABLE = {
     ("hopper", "prefill"): Tiles("prefill", 192, 128, 4, 2),
-    ("hopper", "prefill-fp8"): Tiles("prefill", 192, 128, 4, 3),
+    ("hopper", "prefill-fp8"): Tiles("prefill", 192, 128, 4, 2),
     ("hopper", "prefill-fp8-cache"): Tiles("prefill", 128, 128, 4, 2),
     ("hopper", "prefill-wide-fp8-cache"): Tiles("prefill", 128, 32, 4, 3),
     ("hopper", "prefill-wide"): Tiles("prefill", 128, 64, 4, 2),
@@ -43,7 +42,10 @@ TABLE = {
     ("any", "decode-wide"): Tiles("portable", 16, 32, 4, 2, 4),
 }
 
+# A merge costs about 3 µs. Splitting saves less than that up to these lengths: with few programs, and with about one
+# for each multiprocessor.
 MAX_SINGLE_LAUNCH_KEYS = 512
+_MAX_SINGLE_LAUNCH_KEYS_WHEN_FULL = 2048
 _KEYS_PER_SPLIT = 16384  # longer runs leave the card idle behind the longest request of a ragged batch
 _MAX_SPLITS = 64
 
@@ -51,13 +53,16 @@ _MAX_SPLITS = 64
 def choose_tiles(card: Card, job: Job, precision: Precision, head_dim: int, *, gluon: bool) -> Tiles:
     """`gluon` says that the call suits the Hopper kernels."""
     name = f"{job}-wide" if head_dim > 128 else job
-    keys = [(arch, name + suffix) for arch in (["hopper"] if gluon else [card.arch, "any"]) for suffix in (precision, "")]
+    keys = [
+        (arch, name + suffix) for arch in (["hopper"] if gluon else [card.arch, "any"]) for suffix in (precision, "")
+    ]
     return next(TABLE[key] for key in keys if key in TABLE)
 
 
 def choose_splits(card: Card, tiles: Tiles, programs: int, max_keys: int, *, single_launch: bool = True) -> int:
     """Enough splits to fill the card, each of at least two tiles. One split needs no merge, so it is one launch."""
-    if single_launch and max_keys <= MAX_SINGLE_LAUNCH_KEYS:
+    full = programs >= 0.9 * card.multiprocessors
+    if single_launch and max_keys <= (_MAX_SINGLE_LAUNCH_KEYS_WHEN_FULL if full else MAX_SINGLE_LAUNCH_KEYS):
         return 1
     filling = tiles.programs_per_multiprocessor * card.multiprocessors // programs
     levelling = max_keys // _KEYS_PER_SPLIT if tiles.rows == 16 else 1

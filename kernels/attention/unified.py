@@ -92,10 +92,10 @@ def unified_attention(
         qq_strides = (None, None) if qq_bias is None else qq_bias.stride()
         biases = Biases(float(softcap) or None, alibi_slopes, qq_bias, *qq_strides)
     call = Call(
-        Queries(q, *q.stride()[:2], cu_seqlens_q, float(softmax_scale), q_descale, k_descale),
+        Queries(q, q.stride(0), q.stride(1), cu_seqlens_q, float(softmax_scale), q_descale, k_descale),
         Pages(k, *k.stride()),
         Pages(v, *v.stride()),
-        Destination(out, *out.stride()[:2], sinks=sinks, v_descale=v_descale, output_scale=output_scale),
+        Destination(out, out.stride(0), out.stride(1), sinks=sinks, v_descale=v_descale, output_scale=output_scale),
         block_table,
         seqused_k,
         window=window_size[0] + 1,

@@ -1,6 +1,6 @@
 """Sparse attention on Hopper, in Gluon.
 
-The block-major kernel's loop touches shared memory only through the tensor cores, and has no barrier. Queries go from
+The block-major kernel's loop touches shared memory only through the tensor cores. Queries go from
 memory straight into the registers of a matrix operand, and results straight out of the accumulators. A thread's
 registers there hold 4 bytes out of every 16, where a fast access needs 16 in a row, so the channels are taken in
 another order, and the page is stored in that order once for all of an item's queries.
@@ -12,10 +12,9 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from profile_run.kernels.attention.decode_hopper import attend_one_token
 from profile_run.kernels.attention.softmax import softmax_step, store_rows
-from profile_run.kernels.attention.words import unpack_words
 from profile_run.kernels.m3.attention_portable import find_page, locate_token
 from profile_run.kernels.m3.config import BLOCK_SIZE, HEAD_DIM, TOPK
-from profile_run.kernels.m3.work_items import find_slots, read_item
+from profile_run.kernels.m3.work_items import find_slots, load_selections, read_item
 
 _BLOCK_SIZE = gl.constexpr(BLOCK_SIZE)
 _HEAD_DIM = gl.constexpr(HEAD_DIM)
@@ -52,11 +51,20 @@ def _stage_page(shared, page_ptr, num_keys):
 
 @gluon.jit
 def _load_queries(q_ptr, token, head, HEADS: gl.constexpr):
+    """As 32-bit words: narrower elements would each take a register of their own across the loop."""
     WORDS: gl.constexpr = _HEAD_DIM * q_ptr.dtype.element_ty.primitive_bitwidth // 32
     LAYOUT: gl.constexpr = _row_layout(4, WORDS)
     row = gl.convert_layout(token.to(gl.int64) * HEADS + head, gl.SliceLayout(1, LAYOUT), assert_trivial=True)
     words_ptr = q_ptr.to(gl.pointer_type(gl.int32))
     return gl.load(words_ptr + row[:, None] * WORDS + gl.arange(0, WORDS, gl.SliceLayout(0, LAYOUT))[None, :])
+
+
+@gluon.jit
+def _unpack(words, dtype: gl.constexpr):
+    parts = gl.join(words.to(gl.int16), (words >> 16).to(gl.int16))
+    if dtype.is_fp8():
+        parts = gl.join(parts.to(gl.int8), (parts >> 8).to(gl.int8))
+    return parts.to(dtype, bitcast=True).reshape(_ROWS, _HEAD_DIM)
 
 
 @gluon.jit(do_not_specialize=("chunk_start", "stride_entries"))
@@ -86,6 +94,8 @@ def m3_attention_by_block_hopper(
     k = gl.allocate_shared_memory(Q_TYPE, [_BLOCK_SIZE, _HEAD_DIM], gl.NVMMASharedLayout(128, BITS))
     v = gl.allocate_shared_memory(V_TYPE, [_BLOCK_SIZE, _HEAD_DIM], gl.NVMMASharedLayout(128, 16))
     row = gl.arange(0, _ROWS, ROW)
+    slots = gl.arange(0, _TOPK, gl.SliceLayout(0, SLOTS))[None, :]
+    key = gl.arange(0, _BLOCK_SIZE, gl.SliceLayout(0, SCORES))[None, :]
     TOKENS: gl.constexpr = _ROWS // GROUP
 
     item = gl.atomic_add(counters_ptr + 1, 1, sem="relaxed")
@@ -105,22 +115,24 @@ def m3_attention_by_block_hopper(
         words = _load_queries(q_ptr, first_token + query, head, HEADS)
 
         for start in range(low, high, TOKENS):
-            q = _reorder(unpack_words(words, Q_TYPE), 32 // BITS)
+            token = first_token + query
+            selections = load_selections(selected, gl.convert_layout(token, gl.SliceLayout(1, SLOTS)), kv_head, slots)
+            q = _reorder(_unpack(words, Q_TYPE), 32 // BITS)
             q = gl.convert_layout(q, gl.DotOperandLayout(0, SCORES, 32 // BITS), assert_trivial=True)
             unset = gl.zeros([_ROWS, _BLOCK_SIZE], gl.float32, SCORES)
-            pending = hopper.warpgroup_mma(q, k.permute((1, 0)), unset, use_acc=False, is_async=True)
-            token = first_token + query
-            slot = gl.arange(0, _TOPK, gl.SliceLayout(0, SLOTS))[None, :]
-            slot = find_slots(selected, gl.convert_layout(token, gl.SliceLayout(1, SLOTS)), kv_head, block, slot)
-            scores = hopper.warpgroup_mma_wait(0, [pending])
+            scores = hopper.warpgroup_mma(q, k.permute((1, 0)), unset, use_acc=False)
+            # Left to itself, ptxas starts these loads while their registers are in use, or only once they are needed.
+            gl.thread_barrier()
             words = _load_queries(q_ptr, first_token + next_query, head, HEADS)
             later_query = gl.load(entries_ptr + gl.minimum(start + 2 * TOKENS + row // GROUP, high - 1))
-            gl.thread_barrier()  # or ptxas delays those loads until they are needed
+            slot = gl.convert_layout(find_slots(selections, block, slots), ROW)
+            gl.thread_barrier()
             if on_diagonal:
                 position = gl.convert_layout(first_position + query, gl.SliceLayout(1, SCORES))
-                key = gl.arange(0, _BLOCK_SIZE, gl.SliceLayout(0, SCORES))
-                scores = gl.where(key[None, :] <= position[:, None], scores, -float("inf"))
+                scores = gl.where(key <= position[:, None], scores, -float("inf"))
             weights, _, row_max, row_sum = softmax_step(scores, scale, -float("inf"), 0.0)
+            # Never true. Without it ptxas puts off the sums, and spills the weights to finish them later.
+            weights = gl.where((key < 1) & (row_sum < 0)[:, None], 0.0, weights)
             weights = gl.convert_layout(weights.to(V_TYPE), gl.DotOperandLayout(0, OUTPUT, 2), assert_trivial=True)
             acc = hopper.warpgroup_mma(weights, v, gl.zeros([_ROWS, _HEAD_DIM], gl.float32, OUTPUT), use_acc=False)
             store_rows(
@@ -130,7 +142,7 @@ def m3_attention_by_block_hopper(
                 gl.convert_layout(row_sum, ROW),
                 token - chunk_start,
                 head,
-                gl.convert_layout(slot, ROW),
+                slot,
                 start + row // GROUP < high,
                 gl.arange(0, _HEAD_DIM, gl.SliceLayout(0, STORE))[None, :],
                 _HEAD_DIM,
@@ -165,7 +177,9 @@ def m3_attention_by_token_hopper(
     STAGES: gl.constexpr,
 ):
     cache_ptr, stride_page, stride_plane = cache
-    token, kv_head, selection = locate_token(selected, table_ptr, requests_ptr, positions_ptr, stride_table, HEADS // GROUP)
+    token, kv_head, selection = locate_token(
+        selected, table_ptr, requests_ptr, positions_ptr, stride_table, HEADS // GROUP
+    )
     k_ptr = cache_ptr + kv_head * (_BLOCK_SIZE * _HEAD_DIM)
     split = gl.program_id(1)
     share = _TOPK * _BLOCK_SIZE // (KEYS * gl.num_warps()) // gl.num_programs(1)

@@ -6,7 +6,7 @@ import triton.language as tl
 from profile_run.kernels.attention.portable import weigh_values
 from profile_run.kernels.attention.softmax import softmax_step, store_rows
 from profile_run.kernels.m3.config import BLOCK_SIZE, HEAD_DIM, TOPK
-from profile_run.kernels.m3.work_items import find_slots, read_item
+from profile_run.kernels.m3.work_items import find_slots, load_selections, read_item
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
 _HEAD_DIM = tl.constexpr(HEAD_DIM)
@@ -42,6 +42,7 @@ def m3_attention_by_block(
 ):
     """Take work items until none is left: hold the page, and run the item's queries past it."""
     channel = tl.arange(0, _HEAD_DIM)[None, :]
+    slots = tl.arange(0, _TOPK)[None, :]
     item = tl.atomic_add(counters_ptr + 1, 1, sem="relaxed")
     while item < tl.load(counters_ptr):
         kv_head, block, page, low, high, first_token, first_position, num_keys = read_item(items_ptr, item)
@@ -54,9 +55,11 @@ def m3_attention_by_block(
             q = tl.load(q_ptr + (token.to(tl.int64) * HEADS + head)[:, None] * _HEAD_DIM + channel)
             scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
             visible = tl.arange(0, _BLOCK_SIZE)[None, :] <= (first_position + query)[:, None]
-            weights, _, row_max, row_sum = softmax_step(tl.where(visible, scores, -float("inf")), scale, -float("inf"), 0.0)
+            weights, _, row_max, row_sum = softmax_step(
+                tl.where(visible, scores, -float("inf")), scale, -float("inf"), 0.0
+            )
             acc = weigh_values(weights, v, None)
-            slot = find_slots(selected, token, kv_head, block, tl.arange(0, _TOPK)[None, :])
+            slot = find_slots(load_selections(selected, token, kv_head, slots), block, slots)
             store_rows(to, acc, row_max, row_sum, token - chunk_start, head, slot, entry < high, channel, _HEAD_DIM)
         item = tl.atomic_add(counters_ptr + 1, 1, sem="relaxed")
 

@@ -30,7 +30,9 @@ class M3Config:
             raise ValueError(f"tp_rank: expected 0 to {self.tp_size - 1}, got {self.tp_rank}")
         smaller, larger = sorted((self.tp_size, self.total_kv_heads))
         if smaller < 1 or larger % smaller or self.total_heads % larger:
-            raise ValueError(f"{self.total_heads} heads and {self.total_kv_heads} KV heads do not split {self.tp_size} ways")
+            raise ValueError(
+                f"{self.total_heads} heads and {self.total_kv_heads} KV heads do not split {self.tp_size} ways"
+            )
 
     @property
     def num_heads(self) -> int:

@@ -23,6 +23,7 @@ from profile_run.kernels.stage import stage
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
 _TILE = tl.constexpr(32)
+_SCAN_TILES, _SCAN_BLOCKS = tl.constexpr(512), tl.constexpr(4)
 _VARYING = ("num_requests", "num_tiles", "num_rows", "num_tokens")
 
 
@@ -62,7 +63,7 @@ def _load_tile(q2k_ptr, cu_seqlens_q_ptr, cu_seqlens_k_ptr, num_requests, tile, 
 
 @triton.jit
 def _tables(scratch_ptr, num_tiles, width, tile):
-    """One head's scratch: `lower[block]` and the total after it, then `sums[tile, block]` and `members[tile, block]` from `tile` on."""
+    """One head's `lower[block]`, which ends in the total, and a tile's `sums[block]` and `members[block]`."""
     lower_ptr = scratch_ptr + tl.program_id(1).to(tl.int64) * (2 * num_tiles + 2) * width
     sums_ptr = lower_ptr + tl.cast(2 + tile, tl.int64) * width
     return lower_ptr, sums_ptr, sums_ptr + num_tiles.to(tl.int64) * width
@@ -86,7 +87,9 @@ def m3_k2q_count(
     tile = tl.program_id(0)
     ids, _ = _load_tile(q2k_ptr, cu_seqlens_q_ptr, cu_seqlens_k_ptr, num_requests, tile, width, strides, TOPK)
     entry = tile * (_TILE * TOPK) + tl.arange(0, _TILE * TOPK)
-    tl.store(q_indices_ptr + tl.program_id(1).to(tl.int64) * num_tokens * TOPK + entry, -1, mask=entry < num_tokens * TOPK)
+    tl.store(
+        q_indices_ptr + tl.program_id(1).to(tl.int64) * num_tokens * TOPK + entry, -1, mask=entry < num_tokens * TOPK
+    )
 
     _, sums_ptr, members_ptr = _tables(scratch_ptr, num_tiles, width, tile)
     remaining = tl.sum((ids >= 0).to(tl.int32))
@@ -110,13 +113,13 @@ def m3_k2q_count(
 
 
 @triton.jit(do_not_specialize=_VARYING)
-def m3_k2q_scan(scratch_ptr, num_tiles, width, TILES: tl.constexpr, BLOCKS: tl.constexpr):
+def m3_k2q_scan(scratch_ptr, num_tiles, width):
     """For a few blocks: replace `sums` by the entries in earlier tiles, and total `lower`."""
-    block = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)[None, :]
+    block = tl.program_id(0) * _SCAN_BLOCKS + tl.arange(0, _SCAN_BLOCKS)[None, :]
     lower_ptr, sums_ptr, _ = _tables(scratch_ptr, num_tiles, width, 0)
     lower, earlier = tl.zeros_like(block), tl.zeros_like(block)
-    for start in range(0, num_tiles, TILES):
-        tile = start + tl.arange(0, TILES)[:, None]
+    for start in range(0, num_tiles, _SCAN_TILES):
+        tile = start + tl.arange(0, _SCAN_TILES)[:, None]
         column_ptr = sums_ptr + tile.to(tl.int64) * width + block
         sums = tl.load(column_ptr, mask=tile < num_tiles, other=0)
         counts = sums & 0xFFFF
@@ -128,7 +131,9 @@ def m3_k2q_scan(scratch_ptr, num_tiles, width, TILES: tl.constexpr, BLOCKS: tl.c
 
 
 @triton.jit
-def _write_row_starts(row_ptr_ptr, cu_seqlens_q_ptr, cu_seqlens_k_ptr, scratch_ptr, num_requests, num_tiles, num_rows, width):
+def _write_row_starts(
+    row_ptr_ptr, cu_seqlens_q_ptr, cu_seqlens_k_ptr, scratch_ptr, num_requests, num_tiles, num_rows, width
+):
     """A request's rows start where its first tile's entries do. The first request also ends the matrix."""
     request = tl.program_id(0)
     num_blocks = tl.minimum(_count_blocks(cu_seqlens_k_ptr, request, True), width)
@@ -165,7 +170,9 @@ def m3_k2q_scatter(
     """The first programs write one request's row starts each, and the others place one tile's entries."""
     tile = tl.program_id(0) - num_requests
     if tile < 0:
-        _write_row_starts(row_ptr_ptr, cu_seqlens_q_ptr, cu_seqlens_k_ptr, scratch_ptr, num_requests, num_tiles, num_rows, width)
+        _write_row_starts(
+            row_ptr_ptr, cu_seqlens_q_ptr, cu_seqlens_k_ptr, scratch_ptr, num_requests, num_tiles, num_rows, width
+        )
         return
     ids, first = _load_tile(q2k_ptr, cu_seqlens_q_ptr, cu_seqlens_k_ptr, num_requests, tile, width, strides, TOPK)
     lower_ptr, sums_ptr, members_ptr = _tables(scratch_ptr, num_tiles, width, tile)
@@ -186,8 +193,12 @@ def m3_k2q_scatter(
 
 @stage("k2q")
 def build_k2q(
-    q2k: torch.Tensor, cu_seqlens_q: torch.Tensor, cu_seqlens_k: torch.Tensor, *, num_rows: int, max_blocks: int,
-    scan=(512, 1, 4), warps=4,
+    q2k: torch.Tensor,
+    cu_seqlens_q: torch.Tensor,
+    cu_seqlens_k: torch.Tensor,
+    *,
+    num_rows: int,
+    max_blocks: int,
 ) -> K2Q:
     """Invert int32 `q2k[heads, tokens, topk]`, which holds request-local block ids; `topk` is 4, 8, 16 or 32.
 
@@ -217,6 +228,6 @@ def build_k2q(
     batch = (cu_seqlens_q, cu_seqlens_k, scratch)
     tiles = (q2k, *batch, q_indices, num_requests, num_tiles, num_tokens, width, q2k.stride()[:2], topk)
     m3_k2q_count[num_tiles, num_heads](*tiles, num_warps=1)
-    m3_k2q_scan[width // scan[1], num_heads](scratch, num_tiles, width, *scan[:2], num_warps=scan[2])
-    m3_k2q_scatter[num_tiles + num_requests, num_heads](*tiles, row_ptr, num_rows, num_warps=warps)
+    m3_k2q_scan[width // _SCAN_BLOCKS.value, num_heads](scratch, num_tiles, width)
+    m3_k2q_scatter[num_tiles + num_requests, num_heads](*tiles, row_ptr, num_rows)
     return K2Q(row_ptr, q_indices)

@@ -72,7 +72,10 @@ class M3SparseAttention(torch.nn.Module):
         q_size, kv_size = config.total_heads * HEAD_DIM, config.total_kv_heads * HEAD_DIM
         stacked = [
             read("q_proj", q_size, config.hidden_size)[config.q_rows],
-            *(read(name, kv_size, config.hidden_size)[config.kv_rows] for name in ("k_proj", "v_proj", "indexer.q_proj")),
+            *(
+                read(name, kv_size, config.hidden_size)[config.kv_rows]
+                for name in ("k_proj", "v_proj", "indexer.q_proj")
+            ),
             read("indexer.k_proj", HEAD_DIM, config.hidden_size),
         ]
         self.load_state_dict(

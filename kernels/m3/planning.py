@@ -35,7 +35,9 @@ def plan_blocks(
 ) -> Plan:
     """Score, select and invert. The two switches change the time taken and the strides, never the values.
 
-    With `zero_copy`, a pure prefill's selection is head-major; mixed and decode batches stay query-major.
+    Scores that cannot change the selection are not computed: those of a forced own block, and those of a query
+    with at most 16 blocks. With `zero_copy`, a pure prefill's selection is head-major; mixed and decode
+    batches stay query-major.
     """
     scores = block_scores(
         index_q,
@@ -45,12 +47,14 @@ def plan_blocks(
         batch.seq_lens,
         num_blocks=batch.max_blocks,
         own_block=local_blocks == 0,
+        short_rows=False,
     )
     selected = select_blocks(
         scores,
         batch.n_valid,
         init_blocks=init_blocks,
         local_blocks=local_blocks,
+        short_rows=False,
         head_major=zero_copy and batch.phase == "prefill",
         specialised=specialised_selector,
     )

@@ -9,12 +9,16 @@ and is then converted. V is only converted. K, V and index-K go to their pages. 
 `[Q|K|V|index-Q|index-K]` and its two halves, since they differ only in which parts have no heads.
 """
 
+# Triton builds tuples by concatenation, which mypy takes for a change of type.
+# mypy: disable-error-code="assignment, misc"
+
 import math
 
 import torch
 import triton
 import triton.language as tl
 
+from profile_run.kernels.card import card_of
 from profile_run.kernels.checks import FLOAT32, INT32, check_tensor, launch_device
 from profile_run.kernels.m3.config import BLOCK_SIZE, CACHE_DTYPES, HEAD_DIM, ROTARY_DIM
 from profile_run.kernels.ragged import cdiv
@@ -23,7 +27,6 @@ from profile_run.kernels.stage import stage
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
 _HEAD_DIM = tl.constexpr(HEAD_DIM)
 _QUARTER = tl.constexpr(ROTARY_DIM // 2)
-TUNE = dict(rows=32, warps=4, vec=8, cm="", ep="", reg=None)
 
 
 @triton.jit
@@ -33,7 +36,9 @@ def _route(part, head, token, slot, HEADS: tl.constexpr, KV_HEADS: tl.constexpr)
     cached = head >= HEADS
     kv = head - HEADS
     # Widen before multiplying: page * stride passes 2**31 on a large cache.
-    page_ptr = cache_ptr + (slot // _BLOCK_SIZE).to(tl.int64) * stride_page + (kv >= KV_HEADS).to(tl.int64) * stride_plane
+    page_ptr = (
+        cache_ptr + (slot // _BLOCK_SIZE).to(tl.int64) * stride_page + (kv >= KV_HEADS).to(tl.int64) * stride_plane
+    )
     in_cache = page_ptr + (kv % KV_HEADS * _BLOCK_SIZE + slot % _BLOCK_SIZE) * _HEAD_DIM
     target = tl.where(cached, in_cache, q_ptr + (token.to(tl.int64) * HEADS + head) * _HEAD_DIM)
     return tl.where(cached, k_weight_ptr, q_weight_ptr), target, cached
@@ -53,9 +58,6 @@ def m3_produce(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     ROWS: tl.constexpr,
-    VEC: tl.constexpr,
-    CM: tl.constexpr,
-    EP: tl.constexpr,
 ):
     MAIN_HEADS: tl.constexpr = 0 if main is None else HEADS + 2 * KV_HEADS
     WIDTH: tl.constexpr = MAIN_HEADS + (0 if index is None else KV_HEADS + 1)
@@ -64,10 +66,10 @@ def m3_produce(
     position = tl.load(positions_ptr + token)
     slot = tl.load(slots_ptr + token)
     # A thread holds the same 8 channels of each quarter of a head, so both halves of a rotation are in it.
-    channel = tl.max_contiguous(tl.arange(0, _QUARTER), VEC)[None, :]
+    channel = tl.max_contiguous(tl.arange(0, _QUARTER), 8)[None, :]
     x = ()
     for i in tl.static_range(4):
-        x += (tl.load(packed_ptr + row.to(tl.int64)[:, None] * _HEAD_DIM + channel + i * _QUARTER, cache_modifier=CM, eviction_policy=EP).to(tl.float32),)
+        x += (tl.load(packed_ptr + row.to(tl.int64)[:, None] * _HEAD_DIM + channel + i * _QUARTER).to(tl.float32),)
 
     if main is not None:
         weight_ptr, target_ptr, cached = _route(main, head, token, slot, HEADS, KV_HEADS)
@@ -91,7 +93,9 @@ def m3_produce(
     cos, sin = tl.load(angle_ptr), tl.load(angle_ptr + _QUARTER)
     z = tl.where(is_value, y[0], y[0] * cos - y[1] * sin), tl.where(is_value, y[1], y[1] * cos + y[0] * sin), y[2], y[3]
     for i in tl.static_range(4):
-        tl.store(target_ptr[:, None] + channel + i * _QUARTER, z[i].to(target_ptr.dtype.element_ty), mask=stored[:, None])
+        tl.store(
+            target_ptr[:, None] + channel + i * _QUARTER, z[i].to(target_ptr.dtype.element_ty), mask=stored[:, None]
+        )
 
 
 def rope_table(max_positions: int, theta: float, device: torch.device | str) -> torch.Tensor:
@@ -137,7 +141,8 @@ def _produce(
         layout = "|".join(["Q|K|V"] * bool(main) + ["index-Q|index-K"] * bool(index))
         raise ValueError(f"packed: expected [{layout}] in heads of 128 with {num_kv_heads} KV heads, got width {width}")
 
-    parts, outputs = [], []
+    parts: list[tuple[object, ...] | None] = []
+    outputs = []
     for part, heads in ((main, num_heads), (index, num_kv_heads)):
         if part is None:
             parts.append(None)
@@ -146,10 +151,11 @@ def _produce(
         for weight in weights:
             check_tensor("norm weight", weight, (HEAD_DIM,), (packed.dtype,), device, dense_axes=1)
         outputs.append(torch.empty((num_tokens, heads, HEAD_DIM), dtype=cache.dtype, device=device))
-        parts.append((*weights, outputs[-1], cache, *cache.stride()[:2]))
+        parts.append((*weights, outputs[-1], cache, cache.stride(0), cache.stride(1) if part is main else 0))
     if num_tokens:
-        grid = (cdiv(num_tokens * width // HEAD_DIM, TUNE["rows"]),)
-        m3_produce[grid](packed, *rotation, *parts, num_tokens, num_pages, eps, num_heads, num_kv_heads, TUNE["rows"], TUNE["vec"], TUNE["cm"], TUNE["ep"], **({"maxnreg": TUNE["reg"]} if TUNE["reg"] else {}), num_warps=TUNE["warps"])
+        rows = card_of(device).lanes // 4  # one warp: larger programs hold their registers until the last warp ends
+        sizes = (num_tokens, num_pages, eps, num_heads, num_kv_heads, rows)
+        m3_produce[(cdiv(num_tokens * width // HEAD_DIM, rows),)](packed, *rotation, *parts, *sizes, num_warps=1)
     return outputs
 
 

@@ -3,10 +3,11 @@
 import triton
 import triton.language as tl
 
-from profile_run.kernels.m3.config import BLOCK_SIZE
+from profile_run.kernels.m3.config import BLOCK_SIZE, TOPK
 from profile_run.kernels.ragged import locate_tile
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
+_TOPK = tl.constexpr(TOPK)
 MIN_SHARE = tl.constexpr(4)  # blocks
 VARYING = ("num_requests", "num_blocks", "num_splits", "stride_table", "num_tokens")
 
@@ -21,6 +22,7 @@ def locate_share(
     lanes,
     HEADS: tl.constexpr,
     OWN_BLOCK: tl.constexpr,
+    SHORT_ROWS: tl.constexpr,
     ROWS: tl.constexpr,
 ):
     """This program's rows, and its blocks `start` to `end`; those from `diagonal` on need the causal mask."""
@@ -34,6 +36,8 @@ def locate_share(
     last_position = context + (tl.minimum(first_row + ROWS, num_rows) - 1) // HEADS
     # Clamp to the buffer: the lengths on the device may have outgrown what the host sized it for.
     blocks = tl.minimum((last_position + (_BLOCK_SIZE if OWN_BLOCK else 0)) // _BLOCK_SIZE, num_blocks)
+    if not SHORT_ROWS:
+        blocks = tl.where(last_position < _TOPK * _BLOCK_SIZE, 0, blocks)
     shares = tl.maximum(tl.minimum(num_splits, blocks // MIN_SHARE), 1)
     share = program % num_splits
     start = blocks * share // shares

@@ -18,9 +18,9 @@ import triton.language as tl
 from profile_run.kernels.card import Card, card_of
 from profile_run.kernels.checks import INT32, check_range, check_tensor, launch_device
 from profile_run.kernels.m3.config import BLOCK_SIZE, CACHE_DTYPES, HEAD_DIM
-from profile_run.kernels.ragged import cdiv, count_tiles
 from profile_run.kernels.m3.score_shares import MIN_SHARE, VARYING, locate_share
 from profile_run.kernels.m3.scores_hopper import m3_block_scores_hopper
+from profile_run.kernels.ragged import cdiv, count_tiles
 from profile_run.kernels.stage import stage
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
@@ -44,11 +44,21 @@ def m3_block_scores(
     stride_table,
     HEADS: tl.constexpr,
     OWN_BLOCK: tl.constexpr,
+    SHORT_ROWS: tl.constexpr,
     TILES: tl.constexpr,
 ):
     ROWS: tl.constexpr = 64 * TILES
     request, first_token, first_row, num_rows, context, start, diagonal, end = locate_share(
-        cu_seqlens_q_ptr, seq_lens_ptr, num_requests, num_blocks, num_splits, tl.arange(0, 128), HEADS, OWN_BLOCK, ROWS
+        cu_seqlens_q_ptr,
+        seq_lens_ptr,
+        num_requests,
+        num_blocks,
+        num_splits,
+        tl.arange(0, 128),
+        HEADS,
+        OWN_BLOCK,
+        SHORT_ROWS,
+        ROWS,
     )
     if start >= end:
         return
@@ -70,7 +80,7 @@ def m3_block_scores(
 
 
 def choose_shares(card: Card, num_rows: int, num_requests: int, num_blocks: int) -> tuple[int, int, int]:
-    """How many 64-row tiles a program holds, how many such groups there are, and into how many shares their blocks go."""
+    """The 64-row tiles in a program, the number of such groups, and the shares that a group's blocks go in."""
     # Decode is bound by memory and wants many loads in flight; prefill pays for each program's start.
     tiles, programs = (1, 8) if num_rows <= 64 * num_requests else (2, 2.5)
     groups = count_tiles(num_rows, num_requests, 64 * tiles)
@@ -88,6 +98,7 @@ def block_scores(
     *,
     num_blocks: int | None = None,
     own_block: bool = True,
+    short_rows: bool = True,
 ) -> torch.Tensor:
     """Score each query's blocks; returns float32 `[heads, num_blocks, tokens]`.
 
@@ -96,7 +107,8 @@ def block_scores(
     are the last of its `seq_lens[s]`, and the pages `block_table[s]`. `num_blocks` defaults to the table's width.
 
     Entries past a query's own block hold arbitrary values. So does the own block with `own_block=False`, which
-    spares the causal mask when the selector forces that block anyway.
+    spares the causal mask when the selector forces that block anyway; and so, with `short_rows=False`, does every
+    entry of a query that has at most 16 blocks.
     """
     device = launch_device("index_q", index_q)
     check_tensor("index_q", index_q, ("tokens", "heads", HEAD_DIM), CACHE_DTYPES, device, dense_axes=3)
@@ -116,10 +128,11 @@ def block_scores(
     tiles, groups, num_splits = choose_shares(card, num_tokens * num_heads, num_requests, num_blocks)
     tensors = (index_q, index_cache, block_table, cu_seqlens_q, seq_lens, scores)
     sizes = (num_requests, num_blocks, num_splits, num_tokens, index_cache.stride(0), block_table.stride(0))
-    arguments = (*tensors, *sizes, num_heads, own_block, tiles)
+    arguments = (*tensors, *sizes, num_heads, own_block, short_rows, tiles)
+    wide = index_q.dtype == torch.float32
     aligned = (index_cache.data_ptr() | index_cache.stride(0)) % 16 == 0
-    if card.hopper and aligned and 64 % num_heads == 0 and index_q.dtype != torch.float32:
+    if card.hopper and aligned and 64 % num_heads == 0 and not wide:
         m3_block_scores_hopper[(groups * num_splits,)](*arguments)
     else:
-        m3_block_scores[(groups * num_splits,)](*arguments, num_stages=1 if index_q.dtype == torch.float32 else 3)
+        m3_block_scores[(groups * num_splits,)](*arguments, num_warps=16 if wide else 4, num_stages=1 if wide else 3)
     return scores

@@ -4,6 +4,9 @@ A program is one warpgroup. It holds its query tiles in registers and multiplies
 One tile's row maxima overlap the next one's product, and the programs that share a multiprocessor fill the gaps.
 """
 
+# Triton builds tuples by concatenation, which mypy takes for a change of type.
+# mypy: disable-error-code="assignment, var-annotated"
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -42,6 +45,7 @@ def m3_block_scores_hopper(
     stride_table,
     HEADS: gl.constexpr,
     OWN_BLOCK: gl.constexpr,
+    SHORT_ROWS: gl.constexpr,
     TILES: gl.constexpr,
 ):
     BITS: gl.constexpr = q_ptr.dtype.element_ty.primitive_bitwidth
@@ -49,14 +53,25 @@ def m3_block_scores_hopper(
     COPY: gl.constexpr = gl.BlockedLayout([1, 128 // BITS], [32 // BITS, BITS], [4, 1], [1, 0])
     lanes = gl.arange(0, 32, gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])))
     request, first_token, first_row, num_rows, context, start, diagonal, end = locate_share(
-        cu_seqlens_q_ptr, seq_lens_ptr, num_requests, num_blocks, num_splits, lanes, HEADS, OWN_BLOCK, _ROWS * TILES
+        cu_seqlens_q_ptr,
+        seq_lens_ptr,
+        num_requests,
+        num_blocks,
+        num_splits,
+        lanes,
+        HEADS,
+        OWN_BLOCK,
+        SHORT_ROWS,
+        _ROWS * TILES,
     )
     if start >= end:
         return
 
     channel = gl.arange(0, _HEAD_DIM, gl.SliceLayout(0, COPY))[None, :]
     page_ptr = cache_ptr + gl.arange(0, _BLOCK_SIZE, gl.SliceLayout(1, COPY))[:, None] * _HEAD_DIM + channel
-    ring = gl.allocate_shared_memory(q_ptr.dtype.element_ty, [_STAGES, _BLOCK_SIZE, _HEAD_DIM], gl.NVMMASharedLayout(128, BITS))
+    ring = gl.allocate_shared_memory(
+        q_ptr.dtype.element_ty, [_STAGES, _BLOCK_SIZE, _HEAD_DIM], gl.NVMMASharedLayout(128, BITS)
+    )
     table_ptr += request.to(gl.int64) * stride_table
     q_ptr += first_token.to(gl.int64) * (HEADS * _HEAD_DIM)
     # Every load is under way before the first one is used.

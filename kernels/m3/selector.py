@@ -6,6 +6,9 @@ threshold. A second walks the blocks upwards and takes those above it, then its 
 both the tie-break and the ascending order without sorting ids.
 """
 
+# Triton builds tuples by concatenation, which mypy takes for a change of type.
+# mypy: disable-error-code="assignment"
+
 import struct
 
 import torch
@@ -27,7 +30,7 @@ LOCAL_SCORE = 1e29
 _WARP = 32
 _FULL_CARD_THREADS = 32768
 _FEW_ROWS = 8192  # up to here, sharing a row between threads beats keeping it in one
-_VARYING = ("num_blocks", "num_queries", "stride_head", "stride_block", "init_blocks", "local_blocks")
+_VARYING = ("num_blocks", "num_queries", "stride_head", "stride_block", "init_blocks", "local_blocks", "unranked")
 _INIT_BITS = tl.constexpr(struct.unpack("i", struct.pack("f", INIT_SCORE))[0])
 _LOCAL_BITS = tl.constexpr(struct.unpack("i", struct.pack("f", LOCAL_SCORE))[0])
 _ABSENT_BITS = tl.constexpr(-1)  # the float whose key is the least int32
@@ -41,14 +44,14 @@ def _open_rows(
     out_ptr,
     sizes,
     strides,
-    init_blocks,
-    local_blocks,
+    forcing,
     THREADS: tl.constexpr,
     LANES: tl.constexpr,
 ):
     """This program's rows, one for each `LANES` threads: their scores, their output, and which of them exist."""
     num_heads, num_blocks, num_queries = sizes
     stride_head, stride_block, stride_query, stride_out_query, stride_out_head = strides
+    init_blocks, local_blocks, unranked = forcing
     # The last queries of a prefill have the most blocks, so they start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     head = (program % num_heads).to(tl.int64)
@@ -56,7 +59,7 @@ def _open_rows(
     exists = query < num_queries
     n_valid = tl.maximum(tl.load(n_valid_ptr + query, mask=exists, other=0), 0)
     count = tl.minimum(n_valid, num_blocks)
-    first_local = tl.minimum(tl.maximum(n_valid - local_blocks, 0), count)
+    first_local = tl.where(n_valid <= unranked, 0, tl.minimum(tl.maximum(n_valid - local_blocks, 0), count))
     scores_ptr = scores_ptr.to(tl.pointer_type(tl.int32)) + head * stride_head + query.to(tl.int64) * stride_query
     out_ptr += head * stride_out_head + query.to(tl.int64) * stride_out_query
     return (scores_ptr, stride_block, count, first_local, init_blocks), out_ptr, exists
@@ -114,6 +117,7 @@ def m3_select_general(
     stride_out_head,
     init_blocks,
     local_blocks,
+    unranked,
     HAS_INIT: tl.constexpr,
     THREADS: tl.constexpr,
     LANES: tl.constexpr,
@@ -122,7 +126,7 @@ def m3_select_general(
     sizes = num_heads, num_blocks, num_queries
     strides = stride_head, stride_block.to(tl.int64), stride_query, stride_out_query, stride_out_head
     rows, out_ptr, exists = _open_rows(
-        scores_ptr, n_valid_ptr, out_ptr, sizes, strides, init_blocks, local_blocks, THREADS, LANES
+        scores_ptr, n_valid_ptr, out_ptr, sizes, strides, (init_blocks, local_blocks, unranked), THREADS, LANES
     )
     count = rows[2]
     longest = tl.max(count)
@@ -205,6 +209,7 @@ def m3_select_narrow(
     stride_out_head,
     init_blocks,
     local_blocks,
+    unranked,
     HAS_INIT: tl.constexpr,
     THREADS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -213,7 +218,7 @@ def m3_select_narrow(
     sizes = num_heads, num_blocks, num_queries
     strides = stride_head, stride_block.to(tl.int64), stride_query, stride_out_query, stride_out_head
     rows, out_ptr, exists = _open_rows(
-        scores_ptr, n_valid_ptr, out_ptr, sizes, strides, init_blocks, local_blocks, THREADS, 1
+        scores_ptr, n_valid_ptr, out_ptr, sizes, strides, (init_blocks, local_blocks, unranked), THREADS, 1
     )
     longest = tl.max(rows[2])
     if WIDTH == 32 or longest <= 32:
@@ -241,6 +246,7 @@ def select_blocks(
     topk: int = TOPK,
     init_blocks: int = 0,
     local_blocks: int = 1,
+    short_rows: bool = True,
     head_major: bool = False,
     specialised: bool = True,
 ) -> torch.Tensor:
@@ -250,6 +256,7 @@ def select_blocks(
     `local_blocks` of them score 1e29, and of the rest the first `init_blocks` score 1e30. The best 16 are kept, the
     lower id winning a tie, and those that score −inf are dropped. Ids come in ascending order, padded with −1. Scores
     rank by their bits: NaN beats +inf, −0.0 is under +0.0, and a NaN with its sign bit set is under −inf.
+    With `short_rows=False`, a query of at most 16 blocks gets them all, and its scores are not read.
 
     With `head_major`, the result is a view of contiguous `[heads, queries, 16]` storage. `specialised=False` keeps
     a large batch of at most 128 blocks on the general kernel; the result is the same.
@@ -269,7 +276,7 @@ def select_blocks(
     if out.numel() == 0:
         return out
     strides = (*scores.stride(), *out_strides)
-    forcing = (init_blocks, local_blocks, init_blocks > 0)
+    forcing = (init_blocks, local_blocks, 0 if short_rows else TOPK, init_blocks > 0)
     arguments = (scores, n_valid, out, *scores.shape, *strides, *forcing, _WARP)
     num_rows = num_queries * num_heads
     if specialised and num_blocks <= MAX_NARROW_BLOCKS and num_rows > _FEW_ROWS:

@@ -5,6 +5,9 @@ instructions, with no shuffle and no shared memory. Only values are sorted. The 
 comparing each key with the sixteenth largest, which costs a third of sorting (key, id) pairs.
 """
 
+# Triton builds tuples by concatenation, which mypy takes for a change of type.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 

@@ -30,7 +30,8 @@ def stack(shape: Shape, device: Device) -> Stack:
         return make_batch(query_lens, seq_lens, pages[rows])
 
     def forward(batch: Batch, switches: Switches) -> Results:
-        tokens, results = hidden[: len(batch.positions)], {}
+        tokens = hidden[: len(batch.positions)]
+        results: Results = {}
         for number, layer in enumerate(layers):
             with stage(f"layer_{number}"):
                 q, index_q, _, output = layer.run(tokens, caches, batch, cos_sin, **switches)

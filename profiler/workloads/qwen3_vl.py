@@ -6,6 +6,7 @@ As in the `m3` workload, every layer reads the same input and they share one cac
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.nn.functional import linear
@@ -62,7 +63,8 @@ def stack(shape: Shape, device: Device) -> Stack:
 
     def forward(inputs: Inputs, switches: Switches) -> Results:
         tokens, results = hidden[: len(inputs.slots)], {}
-        arguments = {name: value for name, value in vars(inputs).items() if name != "slots"} | options | dict(switches)
+        arguments: dict[str, Any] = {**vars(inputs), **options, **switches}
+        del arguments["slots"]
         for number, (qkv_weight, o_weight) in enumerate(weights):
             with stage(f"layer_{number}"):
                 with stage("qkv_proj"):

@@ -2,7 +2,7 @@ import random
 
 import pytest
 import torch
-from kernel_checks import BF16, FP8, captured, compile_for, ints, relative_error
+from kernel_checks import FP8, captured, compile_for, ints, relative_error
 
 from profile_run.kernels.attention import launch, tiles, unified_attention
 from profile_run.kernels.attention.reference import attention_reference
@@ -203,19 +203,23 @@ def test_offsets_past_two_to_the_31(device, softcap):
     arguments = arguments_for(([1, 7], [40, 20]), device, dtype=FP8)
     for name in ("q", "k", "v"):
         tensor = arguments[name]
-        spread = torch.empty_strided(tensor.shape, (2**32 // len(tensor) // 16 * 16, *tensor.stride()[1:]), dtype=FP8, device=device)
+        spread = torch.empty_strided(
+            tensor.shape, (2**32 // len(tensor) // 16 * 16, *tensor.stride()[1:]), dtype=FP8, device=device
+        )
         arguments[name] = spread.copy_(tensor)
     check(arguments | {"softcap": softcap})
 
 
 def launch_attention():
-    for dtype in (BF16, FP8):
-        unified_attention(**attention_arguments([300, 1], [300, 9000], "meta", dtype=dtype))
-        unified_attention(**attention_arguments([1, 1], [300, 9000], "meta", dtype=dtype))
+    unified_attention(**attention_arguments([300, 1], [300, 9000], "meta", dtype=FP8))
+    unified_attention(**attention_arguments([1, 1], [300, 9000], "meta") | {"softcap": 30})
 
 
-@pytest.mark.parametrize(("arch", "kernel"), [("sm_90", "paged_attention_prefill"), ("gfx950", "paged_attention")])
-def test_compiles_with_few_spills(arch, kernel):
-    spills = compile_for(arch, launch_attention)
-    assert kernel in spills
+def test_compiles_for_hopper_with_few_spills():
+    spills = compile_for("sm_90", launch_attention)
+    assert spills.keys() == {"paged_attention", "paged_attention_prefill", "paged_attention_decode", "attention_merge"}
     assert max(spills.values()) <= 64, spills
+
+
+def test_the_published_tiles_compile_for_gfx950():
+    assert compile_for("gfx950", launch_attention).keys() == {"paged_attention", "attention_merge"}

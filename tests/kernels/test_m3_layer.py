@@ -52,7 +52,9 @@ def run_steps(state, hidden, steps, device, dtype, cache_dtype, **sharding):
         produce_reference(packed, *norms, *caches, cos_sin, earlier.positions, earlier.slots)
     outputs = []
     for tokens in steps:
-        outputs.append(layer(hidden[done : done + tokens], caches, make_batch([tokens], [done + tokens], table), cos_sin))
+        outputs.append(
+            layer(hidden[done : done + tokens], caches, make_batch([tokens], [done + tokens], table), cos_sin)
+        )
         done += tokens
     return torch.cat(outputs).cpu()
 
