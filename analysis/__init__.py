@@ -13,8 +13,11 @@ from .errors import InputError
 
 if TYPE_CHECKING:
     from .comparison import Comparison, compare
+    from .executors import dask_cluster
+    from .history import History, stage_history
     from .kinds import KINDS
     from .model import Trace
+    from .perfetto import perfetto_step
     from .readers import read_trace
     from .rendering import render
     from .reporting import Report, report
@@ -23,27 +26,35 @@ if TYPE_CHECKING:
 __all__ = [
     "KINDS",
     "Comparison",
+    "History",
     "InputError",
     "Report",
     "Trace",
     "compare",
+    "dask_cluster",
+    "perfetto_step",
     "read_trace",
     "render",
     "report",
     "save_run",
+    "stage_history",
 ]
 
 # Imported on first use, so that `profile-run --help` can have InputError without numpy.
 _MODULES = {
     "KINDS": "kinds",
     "Comparison": "comparison",
+    "History": "history",
     "Report": "reporting",
     "Trace": "model",
     "compare": "comparison",
+    "dask_cluster": "executors",
+    "perfetto_step": "perfetto",
     "read_trace": "readers",
     "render": "rendering",
     "report": "reporting",
     "save_run": "saved_run",
+    "stage_history": "history",
 }
 
 if not TYPE_CHECKING:

@@ -89,7 +89,7 @@ def break_down(attribution: Attribution) -> dict[str, Phase]:
     if not attribution.steps:
         return {}
     times, overlapping_rows = time_steps(attribution)
-    names = sorted({step.label.phase for step in attribution.steps}, key=_phase_rank)
+    names = sorted({step.label.phase for step in attribution.steps}, key=phase_rank)
     phase_of_step = np.array([names.index(step.label.phase) for step in attribution.steps])
     phases = [_new_phase(attribution, times, np.flatnonzero(phase_of_step == number)) for number in range(len(names))]
 
@@ -101,7 +101,24 @@ def break_down(attribution: Attribution) -> dict[str, Phase]:
     return dict(zip(names, phases, strict=True))
 
 
-def _phase_rank(name: str) -> tuple[bool, int, str]:
+def stage_union(phases: list[Phase]) -> list[StagePath]:
+    """The stages of all in tree order. One that only a later capture has follows the sibling that it ran after."""
+    places: dict[StagePath, tuple[tuple[int, ...], ...]] = {(): ()}
+    for number, phase in enumerate(phases):
+        last_child: dict[StagePath, tuple[int, ...]] = {}
+        for position, path in enumerate(phase.stages):
+            if path in places:
+                last_child[path[:-1]] = places[path][-1]
+            else:
+                places[path] = (*places[path[:-1]], (*last_child.get(path[:-1], ()), -number, position))
+    return sorted(places, key=places.__getitem__)[1:]
+
+
+def kind_union(phases: list[Phase]) -> list[str]:
+    return [kind for kind in KINDS if any(kind in phase.kinds for phase in phases)]
+
+
+def phase_rank(name: str) -> tuple[bool, int, str]:
     return name == OUTSIDE_STEPS, PHASE_ORDER.index(name) if name in PHASE_ORDER else len(PHASE_ORDER), name
 
 

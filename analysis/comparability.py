@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .breakdown import Phase
+from .conditions import Metadata, card_states, mean_clock
 from .labels import OUTSIDE_STEPS, WITHOUT_STEPS
 from .reporting import Report
 from .tables import printable
@@ -13,6 +14,7 @@ from .wording import number
 
 DIFFERENT_SIZE = 1.1
 _CIRCUMSTANCES = ("gpu", "driver", "versions", "workload", "format", "tool")
+DIFFERENT_CLOCK = 1.05
 
 
 def side_warnings(before: Sequence[Report], after: Sequence[Report]) -> list[str]:
@@ -22,11 +24,29 @@ def side_warnings(before: Sequence[Report], after: Sequence[Report]) -> list[str
         warning if warning in old and warning in new else f"{'before' if warning in old else 'after'}: {warning}"
         for warning in dict.fromkeys(old + new)
     ]
+    warnings += differing_circumstances([run.metadata for run in (*before, *after)])
+    if len(counts := {len({step.process for step in run.summary.steps}) for run in (*before, *after)}) > 1:
+        warnings.append(f"The captures differ in ranks: {' against '.join(map(str, sorted(counts)))}.")
+    return warnings + card_warnings(*([run.metadata for run in side] for side in (before, after)))
+
+
+def card_warnings(before: Sequence[Metadata], after: Sequence[Metadata]) -> list[str]:
+    warnings = []
+    cards = [{state.card for metadata in side for state in card_states(metadata)} for side in (before, after)]
+    if all(cards) and not cards[0] & cards[1]:
+        warnings.append("The two sides ran on different cards, and cards of one model differ by a few percent.")
+    old, new = mean_clock(before), mean_clock(after)
+    if old and new and max(old, new) > DIFFERENT_CLOCK * min(old, new):
+        warnings.append(f"The clock averaged {old:,.0f} MHz before and {new:,.0f} after, which moves every stage.")
+    return warnings
+
+
+def differing_circumstances(captures: Sequence[Metadata]) -> list[str]:
     values: dict[str, dict[str, None]] = {}
-    for run in (*before, *after):
-        for key, value in _flattened({key: run.metadata[key] for key in _CIRCUMSTANCES if key in run.metadata}):
+    for metadata in captures:
+        for key, value in _flattened({key: metadata[key] for key in _CIRCUMSTANCES if key in metadata}):
             values.setdefault(key, {})[value] = None
-    return warnings + [
+    return [
         printable(f"The captures differ in {key}: {' against '.join(seen)}.")
         for key, seen in values.items()
         if len(seen) > 1

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -98,25 +98,39 @@ TABLES = ("records", "calls", "ranges", "graph_nodes")
 
 
 def merge_traces(traces: Sequence[Trace]) -> Trace:
-    """One trace holding the processes of all. Where their metadata disagree, the first one's stands."""
+    """One trace holding the processes of all."""
     if len(traces) == 1:
         return traces[0]
     name_ids: dict[str, int] = {}
     parts: dict[str, list[Any]] = {table: [] for table in TABLES}
-    processes: list[str] = []
-    thread_count = 0
+    process_count = thread_count = 0
     for trace in traces:
         renamed = np.array([name_ids.setdefault(name, len(name_ids)) for name in trace.names], np.int32)
         for table in TABLES:
             columns = vars(getattr(trace, table))
             changes = {key: renamed[columns[key]] for key in ("name", "domain") if key in columns}
-            changes["process"] = columns["process"] + len(processes)
+            changes["process"] = columns["process"] + process_count
             if "thread" in columns:
                 changes["thread"] = columns["thread"] + thread_count
             parts[table].append(replace(getattr(trace, table), **changes))
-        processes += trace.processes
+        process_count += len(trace.processes)
         thread_count += 1 + max(int(t.thread.max(initial=0)) for t in (trace.calls, trace.ranges, trace.graph_nodes))
+    tables = {table: type(parts[table][0]).concatenate(parts[table]) for table in TABLES}
+    return Trace(**tables, names=list(name_ids), **merge_descriptions(traces))
 
+
+class Described(Protocol):
+    @property
+    def processes(self) -> list[str]: ...
+    @property
+    def metadata(self) -> dict[str, Any]: ...
+    @property
+    def warnings(self) -> list[str]: ...
+
+
+def merge_descriptions(traces: Sequence[Described]) -> dict[str, Any]:
+    """The processes, metadata and warnings of all. Where their metadata disagree, the first one's stands."""
+    processes = [label for trace in traces for label in trace.processes]
     repeated = {label for label, count in Counter(processes).items() if count > 1}
     processes = [f"{label} ({number})" if label in repeated else label for number, label in enumerate(processes)]
     metadata = {key: value for trace in reversed(traces) for key, value in trace.metadata.items()}
@@ -125,5 +139,4 @@ def merge_traces(traces: Sequence[Trace]) -> Trace:
     differing = [key for key, value in metadata.items() if any(t.metadata.get(key, value) != value for t in traces)]
     if differing:
         warnings.append(f"The files were read as ranks of one job, but they differ in: {', '.join(differing)}.")
-    tables = {table: type(parts[table][0]).concatenate(parts[table]) for table in TABLES}
-    return Trace(**tables, names=list(name_ids), processes=processes, metadata=metadata, warnings=warnings)
+    return {"processes": processes, "metadata": metadata, "warnings": warnings}

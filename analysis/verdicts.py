@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -12,6 +12,7 @@ ERROR_RATE = 0.05
 NOISE_SHARE = 0.03
 NOISE_PER_CALL_NS = 300
 MOST_NOISE_SHARE = 0.15
+FEWEST_FOR_DRIFT = 4
 NEGLIGIBLE_SHARE = 0.01
 
 
@@ -24,6 +25,7 @@ class Sample:
     ns: float
     busy_ns: float
     step_deviation_ns: float
+    card: str = ""  # only where the sides crossed over several
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,19 @@ class Judgement:
     interval_ns: tuple[float, float] | None = None  # 95%, of after minus before; only from repeated captures
 
 
-def judge(before: Sequence[Sample], after: Sequence[Sample], rows: int) -> Judgement:
+def clock_drift(changes: Iterable[float]) -> float:
+    """The signed share by which many stages moved together, as they do when the clock differs between two captures.
+
+    It is the quartile of the stages' changes that is further from zero. Changes beyond any noise are not the clock's.
+    """
+    plausible = [change for change in changes if abs(change) < MOST_NOISE_SHARE]
+    if len(plausible) < FEWEST_FOR_DRIFT:
+        return 0
+    lower, _, upper = statistics.quantiles(plausible, method="inclusive")
+    return max(lower, upper, key=abs)
+
+
+def judge(before: Sequence[Sample], after: Sequence[Sample], rows: int, drift: float = 0) -> Judgement:
     """`rows` is how many rows the comparison judges: the more there are, the more chance has to work with."""
     calls = [statistics.fmean(sample.calls for sample in side) for side in (before, after)]
     if not all(calls):
@@ -40,10 +54,11 @@ def judge(before: Sequence[Sample], after: Sequence[Sample], rows: int) -> Judge
     base, changed = (statistics.fmean(sample.ns for sample in side) for side in (before, after))
     busy_before, busy_after = (statistics.fmean(sample.busy_ns for sample in side) for side in (before, after))
     difference = changed - base
-    noise = min(NOISE_SHARE * base + NOISE_PER_CALL_NS * min(calls), MOST_NOISE_SHARE * base)
+    share = NOISE_SHARE + abs(drift) * (drift * difference > 0)
+    noise = min(share * base + NOISE_PER_CALL_NS * min(calls), MOST_NOISE_SHARE * base)
     negligible = NEGLIGIBLE_SHARE * base
 
-    error, freedom = _welch([_variance_of_mean(side) for side in (before, after)])
+    error, freedom = _across_cards(before, after) or _welch([_variance_of_mean(side) for side in (before, after)])
     margin = error * student_t(ERROR_RATE, freedom)
     interval = None
     if len(before) > 1 and len(after) > 1:
@@ -63,12 +78,31 @@ def judge(before: Sequence[Sample], after: Sequence[Sample], rows: int) -> Judge
     return Judgement("same" if is_same else "unclear", interval)
 
 
+def _across_cards(before: Sequence[Sample], after: Sequence[Sample]) -> tuple[float, int] | None:
+    """The standard error and its degrees of freedom where both sides ran on the same cards, equally often.
+
+    What a card adds to both sides cancels in the difference, so only what is left after side and card is noise.
+    """
+    cards = {sample.card for sample in before}
+    if len(cards) < 2 or sorted(sample.card for sample in before) != sorted(sample.card for sample in after):
+        return None
+    by_card: dict[str, list[float]] = {card: [] for card in cards}
+    for side in (before, after):
+        mean = statistics.fmean(sample.ns for sample in side)
+        for sample in side:
+            by_card[sample.card].append(sample.ns - mean)
+    freedom = 2 * len(before) - len(cards) - 1
+    variance = sum(len(rest) * statistics.pvariance(rest) for rest in by_card.values()) / freedom
+    return math.sqrt(2 * variance / len(before)), freedom
+
+
 def _variance_of_mean(side: Sequence[Sample]) -> tuple[float, int]:
-    """With its degrees of freedom. Repeats that agree by luck cannot be more certain than their own steps are."""
-    within = statistics.fmean(sample.step_deviation_ns**2 / sample.steps for sample in side)
+    """With its degrees of freedom. Steps stand in for repeats only where there are none: under a power cap they swing
+    by several percent, in a pattern that every process repeats.
+    """
     if len(side) == 1:
-        return within, max(side[0].steps - 1, 1)
-    return max(within, statistics.variance(sample.ns for sample in side)) / len(side), len(side) - 1
+        return side[0].step_deviation_ns ** 2 / side[0].steps, max(side[0].steps - 1, 1)
+    return statistics.variance(sample.ns for sample in side) / len(side), len(side) - 1
 
 
 def _welch(sides: list[tuple[float, int]]) -> tuple[float, int]:
