@@ -1,4 +1,4 @@
-"""A report or a comparison as one offline HTML page: `selection` makes tables, `figures` draws, `page` lays out."""
+"""A result as one offline HTML page: `selection` and `sheets` make tables, `figures` draws, `page` lays out."""
 
 from .page import render_html
 

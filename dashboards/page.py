@@ -1,6 +1,7 @@
-"""Laying a report or a comparison out as one HTML page that needs no network."""
+"""Laying a report, a comparison or a history out as one HTML page that needs no network."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jinja2
@@ -8,17 +9,21 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from profile_run.analysis import Comparison, Report, wording
+from profile_run.analysis import Comparison, History, Report, render, wording
+from profile_run.analysis.comparison_tables import closing_lines, fusion_table
 from profile_run.analysis.labels import OUTSIDE_STEPS, WITHOUT_STEPS
-from profile_run.analysis.rendering import _comparison_parts, _report_parts
+from profile_run.analysis.report_tables import rank_table, totals_line
 from profile_run.analysis.rules import StagePath
 from profile_run.analysis.tables import Table, printable
 
-from . import selection
-from .figures import COLOURS, bar_figure, timeline_figure
+from . import figures, selection, sheets
 from .selection import Entry
 
 STAGES_ON_CARD = 4
+MOST_RANKS = 128
+# For the whole page, shared among its phases. They keep it under 10 MB, of which Plotly takes 5.
+TREE_ROWS = 1200
+TIMELINE_SPANS = 4500
 
 
 @dataclass(frozen=True)
@@ -26,18 +31,17 @@ class Chart:
     title: str
     figure: go.Figure
     note: str = ""
+    legend: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
 class Section:
-    """One phase: its card on the first screen, and its charts and tables below."""
+    """One phase: its card on the first screen, and rows of charts and tables below."""
 
     phase: str
-    tables: list[Table]
     total: Entry
-    highlights: list[Entry] = field(default_factory=list)
-    bars: list[Chart] = field(default_factory=list)
-    timelines: list[Chart] = field(default_factory=list)
+    highlights: list[Entry]
+    rows: list[list[Chart | Table]] = field(default_factory=list)
 
     @property
     def is_step(self) -> bool:
@@ -48,85 +52,109 @@ class Section:
         return "ms per step" if self.is_step else "ms per process"
 
 
-def render_html(result: Report | Comparison) -> str:
+def render_html(result: Report | Comparison | History) -> str:
     """The whole page, Plotly included."""
-    sides = selection.sides_of(result)
-    lines, tables = _text_and_tables(result)
-    phases = [p for p in result.changes if p != OUTSIDE_STEPS] if isinstance(result, Comparison) else result.breakdown
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
     templates.filters |= {"printable": printable, "ms": wording.milliseconds, "percent": wording.signed_percent}
-    return templates.get_template("page.html").render(
-        comparing=isinstance(result, Comparison),
-        metadata=list(sides.values())[-1].metadata,
-        headline=lines[0],
-        closing_notes=[line for part in lines[1:] for line in part],
-        warnings=result.warnings,
-        sections=[_section(result, phase, own) for phase, own in zip(phases, tables, strict=True)],
-        colours={side: COLOURS[side] for side in sides},
-        provenance=_provenance(sides),
-        plotly_js=get_plotlyjs(),
-    )
+    templates.globals |= {"plotly_js": get_plotlyjs(), "warnings": result.warnings}
+    if isinstance(result, History):
+        return templates.get_template("history.html").render(_history_page(result))
+    return templates.get_template("page.html").render(_page(result))
 
 
-def _text_and_tables(result: Report | Comparison) -> tuple[list[list[str]], list[list[Table]]]:
-    """What the terminal and the Markdown show, with the tables grouped by phase: a titled one begins each."""
-    lines: list[list[str]] = []
-    tables: list[list[Table]] = []
-    for part in _comparison_parts(result) if isinstance(result, Comparison) else _report_parts(result):
-        if not isinstance(part, Table):
-            lines.append(part)
-        elif part.title:
-            tables.append([part])
-        else:
-            tables[-1].append(part)
-    return lines, tables
+def _history_page(history: History) -> dict[str, Any]:
+    note = "Whiskers are one standard deviation from step to step; a cross marks a throttled or shared card."
+    charts = [
+        Chart(phase, figures.history_figure([point for point in history.points if point.phase == phase]), note)
+        for phase in dict.fromkeys(point.phase for point in history.points)
+    ]
+    return {"stage": history.stage, "charts": charts, "points": replace(history.table(), title="")}
 
 
-def _section(result: Report | Comparison, phase: str, tables: list[Table]) -> Section:
+def _page(result: Report | Comparison) -> dict[str, Any]:
     sides = selection.sides_of(result)
+    if isinstance(result, Comparison):
+        phases = [phase for phase in result.changes if phase != OUTSIDE_STEPS]
+        verdict, basis = selection.overall_verdict(result), closing_lines(result)
+        cards = sheets.card_table(result.captures, result.screening.set_aside)
+    else:
+        phases, verdict, basis = list(result.breakdown), totals_line(result), []
+        cards = sheets.card_table({"capture": [result]}, {})
+    return {
+        "comparing": isinstance(result, Comparison),
+        "fusions": selection.fusions_under_review(result),
+        "overall": verdict,
+        "basis": basis,
+        "markdown": render(result, "markdown"),
+        "sections": [_section(result, phase, share=1 / len(phases)) for phase in phases],
+        "cards": cards,
+        "provenance": sheets.provenance(sides),
+    }
+
+
+def _section(result: Report | Comparison, phase: str, share: float) -> Section:
     stages, kinds = selection.entries_of(result, phase)
     if isinstance(result, Comparison):
         total = selection.changed_entry(phase, result.changes[phase].total)
-        notable = {path: entry for path, entry in stages.items() if entry.moved_ms}
+        highlights = [selection.changed_entry(*finding) for finding in result.changes[phase].findings()]
     else:
         total = Entry(phase, (sum(kind.ms[0] for kind in kinds),))
-        notable = selection.innermost(stages)
-    section = Section(phase, tables, total, list(selection.most_interesting(notable, STAGES_ON_CARD).values()))
-
-    panels = selection.choose_panels(stages)
-    for panel in panels:
-        title = f"Inside {panel.parent[-1]}" if panel.parent else "By stage"
-        note = f"Not drawn: {wording.counted(panel.omitted, 'other stage')}." if panel.omitted else ""
-        section.bars.append(Chart(title, bar_figure(panel.entries, list(sides), section.unit), note))
-    section.bars.append(Chart("By kind", bar_figure(kinds, list(sides), section.unit)))
-
-    if phase != OUTSIDE_STEPS:
-        step = {side: report.timeline(phase) for side, report in sides.items() if phase in report.breakdown}
-        title = "One step, of median length" if section.is_step else "The whole run of one process"
-        section.timelines.append(_timeline(title, step, stages))
-        if stage := selection.choose_close_up(panels):
-            visit = {side: selection.one_visit(records, stage) for side, records in step.items()}
-            if 0 < 2 * max(map(selection.span_ns, visit.values())) < max(map(selection.span_ns, step.values())):
-                section.timelines.append(_timeline(f"Close-up: one {stage[-1]}, of median length", visit, stages))
+        highlights = list(selection.most_interesting(selection.innermost(stages), STAGES_ON_CARD).values())
+    section = Section(phase, total, highlights[:STAGES_ON_CARD])
+    for row in _rows(result, section, stages, kinds, share):
+        if shown := [part for part in row if isinstance(part, Chart) or part.rows]:
+            section.rows.append(shown)
     return section
 
 
-def _timeline(title: str, records: dict[str, pd.DataFrame], stages: dict[StagePath, Entry]) -> Chart:
-    timeline = selection.lay_out(records, stages)
-    note = "Neighbouring records are joined; the paler a bar, the more of it is gaps. " if timeline.merged else ""
-    return Chart(title, timeline_figure(timeline), note + "Drag to zoom, double-click to go back.")
+def _rows(
+    result: Report | Comparison, section: Section, stages: dict[StagePath, Entry], kinds: list[Entry], share: float
+) -> Iterator[list[Chart | Table]]:
+    phase, unit, sides = section.phase, section.unit, selection.sides_of(result)
+    legend = {side: figures.COLOURS[side] for side in sides} if len(sides) > 1 else {}
+    if isinstance(result, Comparison):
+        title = f"What each {'fusion' if result.increments else 'stage'} changes"
+        note = "Grey is not a clear change." + " Whiskers are 95% intervals." * result.has_repeats
+        yield [Chart(title, figures.waterfall_figure(selection.waterfall(result, phase), section.total, unit), note)]
+        if result.increments:
+            yield [fusion_table(result, phase)]
+        yield [sheets.replacement_table(result, phase)]
 
+    panels = selection.choose_panels(stages)
+    yield [
+        Chart(
+            f"Inside {panel.parent[-1]}" if panel.parent else "By stage",
+            figures.bar_figure(panel.entries, list(sides), unit),
+            f"Not drawn: {wording.counted(panel.omitted, 'other stage')}." if panel.omitted else "",
+            legend,
+        )
+        for panel in panels
+    ]
+    yield [sheets.stage_tree(result, phase, stages, round(share * TREE_ROWS))]
+    yield [Chart("By kind", figures.bar_figure(kinds, list(sides), unit), "", legend), sheets.kind_table(result, phase)]
+    if phase == OUTSIDE_STEPS:
+        return
 
-def _provenance(sides: dict[str, Report]) -> dict[str, list[str]]:
-    """For each fact about the captures, its value on each side."""
-    facts = [pd.json_normalize(report.metadata, sep=": ").to_dict("records") or [{}] for report in sides.values()]
-    keys = dict.fromkeys(key for (side,) in facts for key in side)
-    return {key: [_spelled(side.get(key)) for (side,) in facts] for key in keys}
+    def timeline(title: str, records: dict[str, pd.DataFrame]) -> Chart:
+        laid_out = selection.lay_out(records, stages, min(selection.MOST_SPANS, round(share * TIMELINE_SPANS)))
+        note = "Neighbouring records are joined; the paler a bar, the more of it is gaps. " * laid_out.merged
+        return Chart(title, figures.timeline_figure(laid_out), note + "Drag to zoom, double-click to go back.", legend)
 
+    step = {side: report.timeline(phase) for side, report in sides.items() if phase in report.breakdown}
+    yield [timeline("One step, of median length" if section.is_step else "The whole run of one process", step)]
+    if stage := selection.choose_close_up(panels):
+        visit = {side: selection.one_visit(records, stage) for side, records in step.items()}
+        if 0 < 2 * max(map(selection.span_ns, visit.values())) < max(map(selection.span_ns, step.values())):
+            yield [timeline(f"Close-up: one {stage[-1]}, of median length", visit)]
 
-def _spelled(value: Any) -> str:
-    if isinstance(value, list):
-        return ", ".join(map(str, value)) or "none"
-    return "" if value is None else str(value)
+    spread = figures.distribution_figure(selection.step_times(result, phase), unit)
+    clock = [sheets.clock_table(result, phase)] if isinstance(result, Comparison) else []
+    yield [*[Chart("Step times in each capture", spread, "", legend)] * section.is_step, *clock]
+    yield [sheets.ceiling_table(list(sides.values())[-1], phase, stages)]
+    for side, report in sides.items():
+        if ranks := report.by_rank.get(phase):
+            title = f"Ranks {side}" if legend else "Ranks"
+            yield [Chart(title, figures.rank_figure(ranks, unit), "", figures.RANK_COLOURS)]
+            yield [rank_table(ranks, MOST_RANKS)]
