@@ -7,7 +7,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,23 +42,28 @@ def capture(
     marked: bool = False,
     delay_s: float | None = None,
     duration_s: float | None = None,
+    variables: Mapping[str, str] | None = None,
+    quiet: bool = False,
 ) -> Capture:
     """Run `command` and leave its traces in `directory`, which must be new or empty.
 
     With `marked`, only the body of the program's `recording()` is recorded. Otherwise `delay_s` skips the start of
     the run and `duration_s` limits what follows. The program's output goes to standard error. After Ctrl-C or a
-    crash, what was recorded is returned with a warning; `CaptureError` means that there is no trace.
+    crash, what was recorded is returned with a warning; `CaptureError` means that there is no trace. `variables`
+    are added to the program's environment, and `quiet` drops its standard output and the tool's.
     """
     window = Window(marked, delay_s, duration_s)
-    _check_request(command, window)
+    check_request(command, window)
     tool = backend if isinstance(backend, Backend) else choose_backend(backend, marked=marked)
     create_folder(directory)
 
     # Raw recordings hold environment variables, so they stay in a folder that only this user can read.
     scratch = Path(tempfile.mkdtemp(prefix="profile-run-"))
     try:
-        environment = os.environ | (marking_environment(tool, scratch) if marked else {})
-        returncode, interrupted = _run(tool.wrap(command, scratch, window), environment, lambda: tool.stop(scratch))
+        environment = {**os.environ, **(variables or {}), **(marking_environment(tool, scratch) if marked else {})}
+        returncode, interrupted = _run(
+            tool.wrap(command, scratch, window), environment, quiet, lambda: tool.stop(scratch)
+        )
     except OSError as error:
         shutil.rmtree(scratch)
         raise CaptureError(f"{command[0]}: cannot be started under {tool.name}: {error.strerror}") from error
@@ -79,7 +84,7 @@ def capture(
     return Capture(tool.name, traces, returncode, interrupted, warnings)
 
 
-def _check_request(command: list[str], window: Window) -> None:
+def check_request(command: list[str], window: Window) -> None:
     if not command:
         raise CaptureError("there is no command to capture")
     if shutil.which(command[0]) is None:
@@ -92,10 +97,14 @@ def _check_request(command: list[str], window: Window) -> None:
         raise CaptureError(f"the duration must be more than 0 seconds, not {window.duration_s}")
 
 
-def _run(command: list[str], environment: dict[str, str], stop_recording: Callable[[], None]) -> tuple[int, bool]:
+def _run(
+    command: list[str], environment: dict[str, str], quiet: bool, stop_recording: Callable[[], None]
+) -> tuple[int, bool]:
     """Wait for the command through Ctrl-C, which it needs time to answer. Returns its status and whether one came."""
     # In a session of its own the tool gets each interrupt once, from here, whether a terminal or a notebook sent it.
-    process = subprocess.Popen(command, env=environment, stdout=_STDERR, start_new_session=True)
+    process = subprocess.Popen(
+        command, env=environment, stdout=subprocess.DEVNULL if quiet else _STDERR, start_new_session=True
+    )
     interrupts = 0
     while process.returncode is None:
         try:

@@ -1,28 +1,34 @@
 """The command line. A command is one library call plus printing, and imports what it needs only when it runs."""
 
+import json
 import logging
 import math
+import shlex
 import signal
 import sys
 from collections.abc import Callable
-from enum import StrEnum
+from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 from typer import Argument, Option
 
 from profile_run import analysis
 from profile_run.analysis import InputError
-from profile_run.analysis.tables import format_json, format_table
 
 from . import terminal
+from .options import BackendName, Dask, Format, FormatOption, Html, Layers, Output, Repeats, RuleFile, Shard
 from .output import check_new_file, create_folder, fresh_folder_name, write_new_file
+from .schedule import DEFAULT_REPEATS
+from .serving import Pattern
 
 if TYPE_CHECKING:
-    from profile_run.analysis import Comparison, Report
+    from concurrent.futures import Executor
 
-Result = TypeVar("Result", "Report", "Comparison")
+    from profile_run.analysis import Comparison, History, Report
+
+Result = TypeVar("Result", "Report", "Comparison", "History")
 
 GATE_FAILED = 1
 BAD_INPUT = 2
@@ -37,20 +43,6 @@ app = typer.Typer(
 )
 
 
-class Format(StrEnum):
-    table = "table"
-    markdown = "markdown"
-    csv = "csv"
-    json = "json"
-
-
-FormatOption = Annotated[Format, Option("--format", help="How to print the result.")]
-Output = Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="A new or empty folder for the results.")]
-Html = Annotated[Path | None, Option(metavar="FILE", help="Also write the dashboard to this new file.")]
-RuleFile = Annotated[Path | None, Option(metavar="FILE", help="TOML rules that map names to stages and steps.")]
-BackendName = Annotated[str | None, Option(metavar="NAME", help="The capture tool; `doctor` lists them.")]
-
-
 @app.command()
 def demo(output: Output = None, format: FormatOption = Format.table) -> None:
     """Review our own fusions from recordings; needs no GPU."""
@@ -62,8 +54,7 @@ def demo(output: Output = None, format: FormatOption = Format.table) -> None:
     terminal.say(
         f"These are recordings made on {comparison.before.metadata['gpu']}; nothing was measured on this machine."
     )
-    terminal.show(comparison, format)
-    _point_to_review(directory)
+    _show_review(comparison, directory, format)
 
 
 @app.command("list")
@@ -82,15 +73,15 @@ def list_catalog(format: FormatOption = Format.table) -> None:
 @app.command()
 def fusion(
     names: Annotated[list[str] | None, Argument(metavar="NAME", help="Fusions to apply together.")] = None,
-    each: Annotated[bool, Option("--all", help="Review every fusion in turn, each in a subfolder.")] = False,
+    each: Annotated[bool, Option("--all", help="Apply them, or every fusion, in turn; show what each adds.")] = False,
     output: Output = None,
     tokens: Annotated[int | None, Option(min=1, help="Tokens in a prefill step.")] = None,
     batch: Annotated[int | None, Option(min=1, help="Sequences in a decode step.")] = None,
     context: Annotated[int | None, Option(min=1, help="Tokens that each decoded sequence already has.")] = None,
-    layers: Annotated[int | None, Option(min=1, help="Layers in the stack.")] = None,
-    tp: Annotated[int | None, Option(min=1, help="Run one shard of this tensor-parallel size.")] = None,
+    layers: Layers = None,
+    tp: Shard = None,
     steps: Annotated[int | None, Option(min=1, help="Steps to record in each phase.")] = None,
-    repeats: Annotated[int, Option(min=1, help="Captures of each side; two or more give intervals.")] = 1,
+    repeats: Repeats = DEFAULT_REPEATS,
     backend: BackendName = None,
     format: FormatOption = Format.table,
 ) -> None:
@@ -101,7 +92,7 @@ def fusion(
     from .catalog import FUSIONS
     from .doctor import require_kernel_packages
 
-    if bool(names) == each:
+    if not names and not each:
         raise InputError(f"give either --all or some of these fusions: {', '.join(FUSIONS)}")
     require_kernel_packages()
     from .fusion import review_fusions
@@ -111,32 +102,80 @@ def fusion(
     progress = terminal.progress_lines()
 
     def review(names: list[str], folder: Path) -> "Comparison":
-        return review_fusions(names, folder, **sizes, repeats=repeats, backend=backend, progress=progress)
+        return review_fusions(names, folder, in_turn=each, repeats=repeats, backend=backend, progress=progress, **sizes)
 
     if names:
-        terminal.show(review(names, directory), format)
-        _point_to_review(directory)
-    else:
-        create_folder(directory)
-        terminal.show_each({name: review([name], directory / name) for name in FUSIONS}, format)
-        for name in FUSIONS:
-            _point_to_review(directory / name)
+        _show_review(review(names, directory), directory, format)
+        return
+    create_folder(directory)
+    reviews = {}
+    for workload in dict.fromkeys(each.workload for each in FUSIONS.values()):
+        own = [name for name in FUSIONS if FUSIONS[name].workload == workload]
+        reviews[workload] = review(own, directory / workload)
+        _point_to_review(directory / workload)
+    terminal.show_each(reviews, format)
+
+
+@app.command()
+def serve(
+    names: Annotated[list[str], Argument(metavar="NAME", help="Fusions to apply together.")],
+    output: Output = None,
+    input_tokens: Annotated[int, Option(help="Tokens in each prompt.")] = Pattern.input_tokens,
+    output_tokens: Annotated[int, Option(help="Tokens that each request generates.")] = Pattern.output_tokens,
+    concurrency: Annotated[int, Option(help="Requests in flight.")] = Pattern.concurrency,
+    requests: Annotated[int, Option(help="Requests in all.")] = Pattern.requests,
+    step_tokens: Annotated[int, Option(help="The most tokens in a step; prompts are chunked.")] = Pattern.step_tokens,
+    decode_only: Annotated[bool, Option("--decode-only", help="Prompts arrive already in the cache.")] = False,
+    layers: Layers = None,
+    tp: Shard = None,
+    repeats: Repeats = DEFAULT_REPEATS,
+    format: FormatOption = Format.table,
+) -> None:
+    """Throughput and latency of a layer stack under continuous batching, before and after a fusion."""
+    from .doctor import require_kernel_packages
+
+    pattern = Pattern(input_tokens, output_tokens, concurrency, requests, step_tokens, decode_only)
+    require_kernel_packages()
+    from .serving_review import review_serving
+
+    directory = output or fresh_folder_name("serving")
+    progress = terminal.progress_lines()
+    result = review_serving(names, pattern, directory, layers=layers, tp=tp, repeats=repeats, progress=progress)
+    terminal.show_table(result, format)
+    terminal.warn(result.warnings)
+    terminal.say(f"For a pull request: {directory / 'serving.md'}.", "green")
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def capture(
-    command: Annotated[list[str], Argument(metavar="COMMAND", help="The program and its arguments.")],
+    command: Annotated[list[str] | None, Argument(metavar="COMMAND", help="The program and its arguments.")] = None,
     output: Output = None,
     backend: BackendName = None,
     delay: Annotated[float | None, Option(metavar="SECONDS", help="Skip this much of the start.")] = None,
     duration: Annotated[float | None, Option(metavar="SECONDS", help="Record for this long.")] = None,
     marked: Annotated[bool, Option("--marked", help="Record only inside the program's recording().")] = False,
+    before: Annotated[str | None, Option(metavar="'COMMAND'", help="Review this command against --after.")] = None,
+    after: Annotated[str | None, Option(metavar="'COMMAND'", help="The command with the change.")] = None,
+    repeats: Repeats = DEFAULT_REPEATS,
+    gpu: Annotated[
+        list[str] | None, Option(metavar="DEVICES", help="CUDA_VISIBLE_DEVICES; repeat it to cross over cards.")
+    ] = None,
+    format: FormatOption = Format.table,
 ) -> None:
-    """Capture any program, and print the paths of its traces."""
+    """Capture any program and print the paths of its traces, or review two commands."""
     from .capture import capture
 
-    directory = output or fresh_folder_name("capture")
-    result = capture(command, directory, backend=backend, marked=marked, delay_s=delay, duration_s=duration)
+    options: dict[str, Any] = {"backend": backend, "marked": marked, "delay_s": delay, "duration_s": duration}
+    if before is not None and after is not None and not command:
+        from .repeats import review_commands
+
+        directory = output or fresh_folder_name("review")
+        options |= {"repeats": repeats, "gpus": gpu or (), "progress": terminal.progress_lines()}
+        _show_review(review_commands(_words(before), _words(after), directory, **options), directory, format)
+        return
+    if not command or before is not None or after is not None or gpu or repeats != DEFAULT_REPEATS:
+        raise InputError("give either a command, or --before and --after; only those take --repeats and --gpu")
+    result = capture(command, output or fresh_folder_name("capture"), **options)
     terminal.warn(result.warnings)
     terminal.put("\n".join(map(str, result.traces)))
     if result.returncode and not result.interrupted:
@@ -149,9 +188,12 @@ def report(
     rules: RuleFile = None,
     format: FormatOption = Format.table,
     html: Html = None,
+    dask: Dask = None,
 ) -> None:
-    """Break a trace down by phase, stage and kind."""
-    _analyse(lambda: analysis.report(*traces, rules=rules), format, html)
+    """Break a trace down by phase, stage, kind and rank."""
+    terminal.show(
+        _analyse(lambda executor: analysis.report(*traces, rules=rules, executor=executor), html, dask), format
+    )
 
 
 @app.command()
@@ -165,6 +207,7 @@ def compare(
     rules: RuleFile = None,
     format: FormatOption = Format.table,
     html: Html = None,
+    dask: Dask = None,
 ) -> None:
     """Compare before with after, per step."""
     if pair and len(pair) == 2 and not before and not after:
@@ -173,11 +216,41 @@ def compare(
         raise InputError("give either BEFORE and AFTER, or --before and --after for each repeated capture")
     if fail_if_slower is not None and not 0 <= fail_if_slower < math.inf:
         raise InputError(f"--fail-if-slower takes a percentage of 0 or more, not {fail_if_slower}")
-    comparison = _analyse(lambda: analysis.compare(before, after, rules=rules), format, html)
+    comparison = _analyse(lambda executor: analysis.compare(before, after, rules, executor=executor), html, dask)
+    terminal.show(comparison, format)
     if fail_if_slower is not None and (regressions := comparison.regressions(fail_if_slower)):
         for regression in regressions:
             terminal.say(f"slower by more than {fail_if_slower:g}%: {regression}")
         raise typer.Exit(GATE_FAILED)
+
+
+@app.command()
+def history(
+    stage: Annotated[str, Argument(metavar="STAGE", help="A stage, the end of its path, or a phase.")],
+    runs: Annotated[list[Path], Argument(metavar="RUN", help="Saved runs or traces, in order.")],
+    rules: RuleFile = None,
+    format: FormatOption = Format.table,
+    html: Html = None,
+) -> None:
+    """Follow one stage across saved runs."""
+    result = _analyse(lambda _: analysis.stage_history(stage, runs, rules), html)
+    terminal.show_table(result, format)
+    terminal.warn(result.warnings)
+
+
+@app.command()
+def export(
+    traces: Annotated[list[Path], Argument(metavar="TRACE", help="A trace, the ranks of one job, or a saved run.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="A new JSON file.")] = Path("step.json"),
+    phase: Annotated[str | None, Option(metavar="NAME", help="By default, the first.")] = None,
+    step: Annotated[int | None, Option(help="Counted from 0; by default, the one of median length.")] = None,
+    rules: RuleFile = None,
+) -> None:
+    """Write one step with its stages, to open in Perfetto."""
+    check_new_file(output)
+    with terminal.working("Reading"):
+        write_new_file(output, json.dumps(analysis.perfetto_step(analysis.report(*traces, rules=rules), phase, step)))
+    terminal.put(str(output))
 
 
 @app.command()
@@ -191,8 +264,7 @@ def bench(
     require_kernel_packages()
     from .benchmarks import run_benchmarks
 
-    result = run_benchmarks(cases or [], terminal.progress_lines())
-    terminal.put(format_json(result.to_dict()) if format == Format.json else format_table(result.table(), format))
+    terminal.show_table(run_benchmarks(cases or [], terminal.progress_lines()), format)
 
 
 @app.command()
@@ -218,17 +290,29 @@ def main() -> None:
         sys.exit(BAD_INPUT)
 
 
-def _analyse(analyse: Callable[[], Result], format: Format, html: Path | None) -> Result:
+def _analyse(analyse: Callable[["Executor | None"], Result], html: Path | None, dask: str | None = None) -> Result:
     if html:
         check_new_file(html)
-    with terminal.working("Reading"):
-        result = analyse()
+    with terminal.working("Reading"), analysis.dask_cluster(dask) if dask else nullcontext() as executor:
+        result = analyse(executor)
         if html:
             from profile_run.dashboards import render_html
 
             write_new_file(html, render_html(result))
-    terminal.show(result, format)
     return result
+
+
+def _words(command: str) -> list[str]:
+    """Split as a shell would, but nothing is expanded."""
+    try:
+        return shlex.split(command)
+    except ValueError as error:
+        raise InputError(f"{command}: {str(error).lower()}") from None
+
+
+def _show_review(comparison: "Comparison", directory: Path, format: Format) -> None:
+    terminal.show(comparison, format)
+    _point_to_review(directory)
 
 
 def _point_to_review(directory: Path) -> None:

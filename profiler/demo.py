@@ -1,5 +1,6 @@
 """The review of our own fusions, from recordings, for machines with no GPU."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -13,15 +14,14 @@ RECORDINGS = Path(__file__).with_name("recordings")
 
 def run_demo(directory: Path) -> Comparison:
     """Write the review of the shipped recordings to `directory`, which must be new or empty, beside copies of them."""
-    before, after = (sorted(RECORDINGS.glob(f"{side}*.db.xz"), key=_repeat_order) for side in ("before", "after"))
-    if not before or not after:
+    variants: dict[str, list[Path]] = {}
+    for recording in sorted(RECORDINGS.glob("*.db.xz"), key=lambda path: (len(path.name), path.name)):
+        variants.setdefault(re.sub(r"(-\d+)?\.db\.xz$", "", recording.name), []).append(recording)
+    if not {"before", "after"} <= variants.keys():
         raise InputError(f"{RECORDINGS}: the recordings are missing; install profile-run again")
     create_folder(directory)
-    for recording in before + after:
-        shutil.copyfile(recording, directory / recording.name)
-    return write_review(before, after, directory)
-
-
-def _repeat_order(path: Path) -> tuple[int, str]:
-    """before, before-2, ..., before-10."""
-    return len(path.name), path.name
+    for recordings in variants.values():
+        for recording in recordings:
+            shutil.copyfile(recording, directory / recording.name)
+    between = [variants[name] for name in sorted(variants) if name.startswith("with-")]
+    return write_review(variants["before"], variants["after"], directory, between)

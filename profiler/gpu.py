@@ -10,6 +10,7 @@ import torch
 import triton
 
 from profile_run.analysis.errors import InputError
+from profile_run.profiler.sensors import pci_address
 
 _DRIVER_FILES = (Path("/proc/driver/nvidia/version"), Path("/sys/module/amdgpu/version"))
 
@@ -31,3 +32,15 @@ def describe_gpu() -> dict[str, Any]:
             "profile-run": importlib.metadata.version("profile-run"),
         },
     }
+
+
+def card_address(device: int) -> str:
+    card: Any = torch.cuda.get_device_properties(device)
+    return pci_address(card.pci_domain_id, card.pci_bus_id, card.pci_device_id)
+
+
+def twin_cards() -> list[tuple[int, str]]:
+    """The visible devices of the current one's model, with their addresses."""
+    devices = range(torch.cuda.device_count())
+    model = torch.cuda.get_device_name()
+    return [(device, card_address(device)) for device in devices if torch.cuda.get_device_name(device) == model]

@@ -6,12 +6,17 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, TextIO
+from typing import Any, Protocol, TextIO
 
 from rich.console import Console
 
 from profile_run import analysis
 from profile_run.analysis.tables import Column, Table, format_json, format_table, printable
+
+
+class Tabular(Protocol):
+    def table(self) -> Table: ...
+    def to_dict(self) -> dict[str, Any]: ...
 
 
 class _Messages(Console):
@@ -67,16 +72,20 @@ def show(result: "analysis.Report | analysis.Comparison", format: str) -> None:
 
 
 def show_each(comparisons: Mapping[str, "analysis.Comparison"], format: str) -> None:
-    """Several fusions' comparisons as one document: JSON is keyed by fusion, and CSV gains a column for it."""
+    """Several workloads' comparisons as one document: JSON is keyed by workload, and CSV gains a column for it."""
     if format == "json":
         put(format_json({name: comparison.to_dict() for name, comparison in comparisons.items()}))
     elif format == "csv":
         sheets = {name: analysis.render(comparison, format).split("\n") for name, comparison in comparisons.items()}
-        put(f"fusion,{next(iter(sheets.values()))[0]}")
+        put(f"workload,{next(iter(sheets.values()))[0]}")
         put("\n".join(f"{name},{line}" for name, lines in sheets.items() for line in lines[1:]))
     else:
         put("\n\n".join(f"## {name}\n\n{analysis.render(each, format)}" for name, each in comparisons.items()))
     warn(f"{name}: {warning}" for name, comparison in comparisons.items() for warning in comparison.warnings)
+
+
+def show_table(result: Tabular, format: str) -> None:
+    put(format_json(result.to_dict()) if format == "json" else format_table(result.table(), format))
 
 
 def show_rows(rows: Sequence[Mapping[str, Any]], keys: Sequence[str], format: str) -> None:

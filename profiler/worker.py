@@ -1,72 +1,71 @@
-"""The process that runs a workload on the GPU: `python -m profile_run.profiler.worker JOB.json`.
-
-It either checks that the two sides of a review agree, or runs one side for a capture tool to record.
-"""
+"""The process that runs one job on the GPU: `workers` starts it with a mailbox's folder and a workload's name."""
 
 import importlib
 import json
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from profile_run.analysis.errors import InputError
-from profile_run.kernels.stage import stage
 from profile_run.profiler.backends import recording
 from profile_run.profiler.catalog import WORKLOADS
-from profile_run.profiler.gpu import describe_gpu
-from profile_run.profiler.job import Job
-from profile_run.profiler.parity import check_parity
-from profile_run.profiler.workloads import Step, Switches
+from profile_run.profiler.engine import Engine
+from profile_run.profiler.gpu import card_address, describe_gpu, twin_cards
+from profile_run.profiler.job import Check, Job, Mailbox, Record
+from profile_run.profiler.measuring import check_variants, record_steps, warm_up
+from profile_run.profiler.serving import serve
 
-WARM_UP_STEPS = 3
-
-
-def build_steps(job: Job) -> dict[str, Step]:
-    torch.manual_seed(0)
-    module = importlib.import_module(f"profile_run.profiler.workloads.{WORKLOADS[job.workload].module}")
-    return module.build(job.shape, "cuda")
-
-
-def record(steps: dict[str, Step], switches: Switches, count: int) -> None:
-    for step in steps.values():
-        for _ in range(WARM_UP_STEPS):
-            step.run(switches)
-    with recording():
-        for phase, step in steps.items():
-            run = _as_graph(step, switches) if step.graph else lambda step=step: step.run(switches)
-            for _ in range(count):
-                with stage(phase):
-                    run()
-                torch.cuda.synchronize()
-
-
-def _as_graph(step: Step, switches: Switches) -> Callable[[], object]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step.run(switches)
-    return graph.replay
+OUT_OF_MEMORY = "the workload does not fit in the GPU's memory; ask for fewer layers, tokens or requests"
 
 
 @torch.inference_mode()
-def main(path: Path) -> None:
-    job = Job.read(path)
+def do(job: Job) -> dict[str, Any]:
+    if torch.cuda.is_available():
+        torch.cuda.set_device(job.device)
+    reply: dict[str, Any] = {"machine": describe_gpu()}
+
+    @contextmanager
+    def measuring() -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        reply["measured"] = card_address(job.device), start, time.monotonic()
+
+    torch.manual_seed(0)
+    module, task = importlib.import_module(WORKLOADS[job.workload].import_path), job.task
+    if isinstance(task, Check):
+        with measuring():
+            reply["variants"] = check_variants(module.build(job.shape, "cuda"), task, job.shape.steps)
+        reply["twin_cards"] = twin_cards()
+    elif isinstance(task, Record):
+        steps = module.build(job.shape, "cuda")
+        warm_up(steps, task.variant.switches)
+        with recording(), measuring():
+            record_steps(steps, task.variant.switches, job.shape.steps)
+    else:
+        engine = Engine(module.stack(job.shape, "cuda"), task.variant.switches, task.pattern)
+        with measuring():
+            reply |= serve(task.pattern, engine.run)
+        reply["counts"]["tokens_run"] = engine.tokens_run
+    return reply
+
+
+def main(mailbox: Mailbox, workload: str) -> None:
+    importlib.import_module(WORKLOADS[workload].import_path)
+    if (job := mailbox.wait_for_job()) is None:
+        return
     try:
-        reply = describe_gpu()
-        steps = build_steps(job)
-        if job.side is None:
-            reply["parity"] = check_parity(steps, job.before)
-        else:
-            record(steps, job.before if job.side == "before" else {}, job.shape.steps)
+        reply = do(job)
     except InputError as error:
         reply = {"error": str(error)}
     except torch.OutOfMemoryError:
-        reply = {
-            "error": "the workload does not fit in the GPU's memory; lower --layers, --tokens, --batch or --context"
-        }
-    Job.reply_path(path).write_text(json.dumps(reply), encoding="utf-8")
+        reply = {"error": OUT_OF_MEMORY}
+    mailbox.reply.write_text(json.dumps(reply), encoding="utf-8")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Mailbox(Path(sys.argv[1])), sys.argv[2])

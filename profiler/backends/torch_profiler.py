@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import shutil
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,7 +30,9 @@ class TorchProfiler(Backend):
         import torch
 
         profiler = torch.profiler.profile()
-        profiler.start()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*clears events at the end of each cycle")  # there is only one
+            profiler.start()
         try:
             yield
         finally:

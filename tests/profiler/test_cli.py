@@ -12,7 +12,7 @@ import pytest
 import typer
 from made_up_runs import AFTER, BEFORE, write_run
 
-from profile_run.analysis import InputError
+from profile_run.analysis import InputError, compare
 from profile_run.analysis.tables import Column, Table
 from profile_run.profiler import cli, demo, fusion
 from profile_run.profiler.backends import BACKENDS, CaptureError
@@ -94,7 +94,13 @@ def test_the_gate_fails_only_past_its_threshold(run, before, after):
         ("compare --before one", "give either BEFORE and AFTER"),
         ("compare one two --fail-if-slower nan", "percentage of 0 or more"),
         ("fusion", "give either --all or some of these fusions: m3-selector"),
-        ("fusion m3-selector --all", "give either --all"),
+        ("serve m3-selector --requests 0", "requests must be at least 1"),
+        ("serve m3-selector --step-tokens 4", "cannot decode 16 requests at once"),
+        ("export gone -o mine.txt", "mine.txt: already exists"),
+        ("capture --before true", "give either a command, or --before and --after"),
+        ("capture --repeats 2 true", "only those take --repeats"),
+        ("capture --before true --after 'open", "no closing quotation"),
+        ("capture --before true --after no-such-program", "no-such-program: no such program"),
         ("fusion m4", "no fusion 'm4'"),
         ("fusion m3-selector -o .", "already exists"),
         ("fusion --all -o mine.txt", "already exists"),
@@ -140,22 +146,43 @@ def test_a_review_is_not_written_over_any_part_of_another(tmp_path, before, afte
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("review.html", "mine")]
 
 
-def test_all_fusions_are_one_document_with_a_folder_each(run, monkeypatch, before, after):
-    calls = []
+def test_all_fusions_are_one_document_with_a_folder_for_each_workload(run, monkeypatch, before, after):
+    calls, comparison = [], compare(before, after)
 
     def review_fusions(names, directory, **options):
-        calls.append((names, directory, options["tokens"], options["layers"], options["repeats"]))
+        calls.append((names, directory, options["tokens"], options["in_turn"], options["repeats"]))
         options["progress"]("capturing")
-        return write_review([before], [after], directory)
+        return comparison
 
     monkeypatch.setattr(fusion, "review_fusions", review_fusions)
     status, out, err = run("fusion", "--all", "--tokens", 512, "--repeats", 2, "--format", "json")
+    own = {name: [each for each in FUSIONS if FUSIONS[each].workload == name] for name in WORKLOADS}
     assert status == 0
-    assert list(json.loads(out)) == list(FUSIONS)
-    assert calls == [([name], Path("review", name), 512, None, 2) for name in FUSIONS]
+    assert set(json.loads(out)) == set(WORKLOADS)
+    assert sorted(calls) == sorted((names, Path("review", name), 512, True, 2) for name, names in own.items())
     assert "capturing" in err
     rows = list(csv.DictReader(run("fusion", "--all", "--format", "csv")[1].splitlines()))
-    assert {(row["fusion"], row["phase"]) for row in rows} == {(f, p) for f in FUSIONS for p in ("prefill", "decode")}
+    assert {(row["workload"], row["phase"]) for row in rows} == {(w, p) for w in own for p in ("prefill", "decode")}
+
+
+def test_history_follows_a_stage_until_it_is_gone(run, before, after):
+    status, out, _ = run(
+        "history", "sparse_planning/k2q_handoff", before, after, "--format", "json", "--html", "h.html"
+    )
+    points = [(point["phase"], point["ms_per_step"], point["change_percent"]) for point in json.loads(out)["points"]]
+    assert (status, points) == (
+        0,
+        [("prefill", 0.012, None), ("prefill", 0, -100), ("decode", 0.0006, None), ("decode", 0, -100)],
+    )
+    assert "across runs" in Path("h.html").read_text(encoding="utf-8")
+    assert "none of the runs has a stage or phase 'handoff'" in run("history", "handoff", before)[2]
+
+
+def test_export_writes_a_step(run, before):
+    assert run("export", before, "--phase", "decode", "--step", 1)[:2] == (0, "step.json\n")
+    assert "decode step 1" in json.loads(Path("step.json").read_bytes())["traceEvents"][0]["args"]["name"]
+    assert "no step 3 in prefill" in run("export", before, "--step", 3, "-o", "other.json")[2]
+    assert not Path("other.json").exists()
 
 
 def test_bench_prints_the_cases_asked_for(run, monkeypatch):

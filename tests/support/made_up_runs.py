@@ -1,8 +1,8 @@
-"""Saved runs shaped like a fusion review, with made-up times, for tests of what shows them."""
+"""Traces and saved runs shaped like a fusion review, with made-up times, for tests of what shows them."""
 
 import json
 
-from profile_run.analysis import read_trace, save_run
+from profile_run import analysis
 
 # Microseconds for each record of a stage, in one layer.
 BEFORE = {
@@ -17,7 +17,7 @@ BEFORE = {
 AFTER = BEFORE | {("sparse_planning", "selector"): [6], ("sparse_planning", "k2q_handoff"): []}
 
 
-def write_run(path, stages, *, layers=3, steps=3, kernel=None, **metadata):
+def write_trace(path, stages, *, layers=3, steps=3, kernel=None, rank=None):
     """Prefill and decode steps of `layers` layers; decode takes a twentieth of the time."""
     events, clock = [], 1000.0
 
@@ -46,8 +46,12 @@ def write_run(path, stages, *, layers=3, steps=3, kernel=None, **metadata):
     for phase, scale in (("prefill", 1), ("decode", 0.05)):
         for _ in range(steps):
             run(phase, stack, scale)
-    trace = path.with_name(path.name + ".json")
-    trace.write_text(json.dumps({"traceEvents": events}))
-    save_run(read_trace(trace), path, {"gpu": "Made-up GPU", **metadata})
+    path.write_text(json.dumps({"traceEvents": events} | ({} if rank is None else {"distributedInfo": {"rank": rank}})))
+    return path
+
+
+def write_run(path, stages, *, layers=3, steps=3, kernel=None, **metadata):
+    trace = write_trace(path.with_name(path.name + ".json"), stages, layers=layers, steps=steps, kernel=kernel)
+    analysis.save_run(analysis.read_trace(trace), path, {"gpu": "Made-up GPU", **metadata})
     trace.unlink()
     return path

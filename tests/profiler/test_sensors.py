@@ -1,0 +1,88 @@
+"""The vendors' libraries are replaced by tables of answers."""
+
+import sys
+import time
+import types
+
+import pynvml
+import pytest
+
+from profile_run.profiler.sensors import Reading, open_sensors
+from profile_run.profiler.watch import Watch, watch_cards
+
+
+def reading(processes, mhz=1980, throttling=()):
+    return Reading(mhz, 3201, 40, 300, frozenset(throttling), processes)
+
+
+def watched(**cards):
+    watch = Watch({})
+    watch.readings = {card: list(enumerate(readings)) for card, readings in cards.items()}
+    return watch
+
+
+def test_nvml_is_read_and_what_it_withholds_is_unknown(monkeypatch):
+    def refuse(*_):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    answers = {
+        "Init": None,
+        "Shutdown": None,
+        "DeviceGetCount": 1,
+        "DeviceGetHandleByIndex": 0,
+        "DeviceGetPciInfo": types.SimpleNamespace(domain=0, bus=0x1B, device=0),
+        "DeviceGetClockInfo": 1500,
+        "DeviceGetTemperature": 85,
+        "DeviceGetPowerUsage": 700_000,
+        "DeviceGetCurrentClocksThrottleReasons": 0x1 | 0x4 | 0x40,
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", lambda *_, answer=answer: answer)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", refuse)
+    with watch_cards() as watch:
+        time.sleep(0.12)
+    (state,) = watch.of_worker("0000:1b:00", 0, time.monotonic())
+    assert state.pop("readings") >= 3
+    assert state == {
+        "card": "0000:1b:00",
+        **dict.fromkeys(("sm_mhz", "lowest_sm_mhz", "memory_mhz"), 1500),
+        "temperature_c": 85,
+        "power_w": 700,
+        "throttling": {"heat": 1, "power cap": 1},
+        "shared": None,
+    }
+
+
+def test_amd_smi_is_read(monkeypatch):
+    names = types.SimpleNamespace(GFX="gfx", MEM="mem", HOTSPOT=0, CURRENT=0)
+    smi = types.SimpleNamespace(
+        **dict.fromkeys(("AmdSmiClkType", "AmdSmiTemperatureType", "AmdSmiTemperatureMetric"), names),
+        AmdSmiException=LookupError,
+        amdsmi_init=lambda: None,
+        amdsmi_shut_down=lambda: None,
+        amdsmi_get_processor_handles=lambda: [0],
+        amdsmi_get_gpu_device_bdf=lambda card: "0000:C1:00.0",
+        amdsmi_get_clock_info=lambda card, clock: {"clk": {"gfx": 2100, "mem": "N/A"}[clock]},
+        amdsmi_get_temp_metric=lambda *_: 61,
+        amdsmi_get_power_info=lambda card: {"current_socket_power": 550},
+        amdsmi_get_violation_status=lambda card: {"active_ppt_pwr": True, "active_hbm_thrm": "N/A"},
+        amdsmi_get_gpu_process_list=lambda card: [{"pid": 0}],
+    )
+    monkeypatch.setitem(sys.modules, "amdsmi", smi)
+    with open_sensors() as sensors:
+        assert sensors["0000:c1:00"]() == Reading(2100, None, 61, 550, frozenset(["power cap"]), 1)
+
+
+@pytest.mark.parametrize(("others", "shared"), [(0, False), (1, True)])
+def test_a_worker_answers_only_for_the_time_that_it_measured(others, shared):
+    watch = watched(
+        a=[reading(2, 345, ["heat"]), reading(1, 1900), reading(1 + others, 1700, ["power cap"]), reading(0)]
+    )
+    (state,) = watch.of_worker("a", 1, 2)
+    assert (state["sm_mhz"], state["throttling"], state["shared"]) == (1800, {"power cap": 0.5}, shared)
+
+
+def test_a_program_may_bring_many_processes_to_some_of_the_cards():
+    counts = {"own": [0, 3, 0], "shared": [1, 2, 1], "joined": [0, 2, 1], "theirs": [1, 1, 1], "idle": [0, 0, 0]}
+    states = watched(**{card: map(reading, each) for card, each in counts.items()}).of_program()
+    assert {state["card"]: state["shared"] for state in states} == {"own": False, "shared": True, "joined": True}
