@@ -131,7 +131,26 @@ def _produce(rings, cache, seen, start, end, STRIDE_TOKEN: gl.constexpr, PAGE_SI
 
 
 @gluon.jit
+def _sum_in_thread(weights):
+    """Four threads share a row. Adding up their sums can wait until the end."""
+    return gl.sum(gl.sum(weights.reshape(ROWS, weights.shape[1] // 8, 4, 2), 1), 2)
+
+
+@gluon.jit
 def _consume(work, SHAPE: gl.constexpr, INDEX: gl.constexpr):
+    rings, rows, bounds = work[0], work[5], work[7]
+    if INDEX == 0 or rows[2] + INDEX * ROWS < rows[3]:
+        _attend(work, SHAPE, INDEX)
+    else:
+        # A warpgroup with no rows only passes the tiles on.
+        for step in range(bounds[3] - bounds[0]):
+            for i in gl.static_range(2):
+                _acquire(rings[i], step)
+                _release(rings[i], step)
+
+
+@gluon.jit
+def _attend(work, SHAPE: gl.constexpr, INDEX: gl.constexpr):
     rings, q_tiles, queries, to, selection, rows, end_key, bounds = work
     GROUP: gl.constexpr = SHAPE[0]
     WINDOW: gl.constexpr = SHAPE[1]
@@ -167,7 +186,7 @@ def _consume(work, SHAPE: gl.constexpr, INDEX: gl.constexpr):
     position = (context + (first_row + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))) // GROUP)[:, None]
     key = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :]
     row_max = gl.full([ROWS], -float("inf"), gl.float32, gl.SliceLayout(1, SCORES))
-    row_sum = gl.zeros_like(row_max)
+    sums = _sum_in_thread(gl.zeros([ROWS, TILE], gl.float32, SCORES))
     unset = gl.zeros([ROWS, TILE], gl.float32, SCORES)
     acc = gl.zeros([ROWS, HEAD_DIM], gl.float32, OUTPUT)
     end = bounds[3]
@@ -181,14 +200,17 @@ def _consume(work, SHAPE: gl.constexpr, INDEX: gl.constexpr):
                 first_key = (end - 1 - step) * TILE
                 scores = hide_keys(scores, key, position - first_key, end_key - first_key, WINDOW, CAUSAL)
             taking = None if selection is None else (chosen >> (end - 1 - step) & 1) != 0
-            weights, decay, row_max, row_sum = softmax_step(scores, scale, row_max, row_sum, taking)
+            weights, decay, row_max, _ = softmax_step(scores, scale, row_max, 0.0, taking)
+            sums = sums * gl.convert_layout(decay, gl.SliceLayout(1, sums.type.layout))[:, None] + _sum_in_thread(
+                weights
+            )
             p = gl.convert_layout(weights.to(v_ring[0].dtype), WEIGHTS, assert_trivial=True)
             acc *= gl.convert_layout(decay, ROW, assert_trivial=True)[:, None]
             acc = hopper.warpgroup_mma(p, _acquire(v_ring, step), acc)
             _release(v_ring, step)
 
     row = first_row + gl.arange(0, ROWS, ROW)
-    row_max, row_sum = gl.convert_layout(row_max, ROW), gl.convert_layout(row_sum, ROW)
+    row_max, row_sum = gl.convert_layout(row_max, ROW), gl.convert_layout(gl.sum(sums, 1), ROW)
     token, head = first_token + row // GROUP, kv_head * GROUP + row % GROUP
     channel = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, OUTPUT))[None, :]
     store_rows(to, acc, row_max, row_sum, token, head, gl.program_id(1), row < num_rows, channel, HEAD_DIM)

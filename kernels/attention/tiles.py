@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from profile_run.kernels.card import Card
+from profile_run.kernels.ragged import cdiv
 
 Job = Literal["prefill", "decode"]
 Precision = Literal["", "-fp8", "-fp8-cache"]  # the last has 16-bit queries
@@ -46,7 +47,7 @@ TABLE = {
 # for each multiprocessor.
 MAX_SINGLE_LAUNCH_KEYS = 512
 _MAX_SINGLE_LAUNCH_KEYS_WHEN_FULL = 2048
-_KEYS_PER_SPLIT = 16384  # longer runs leave the card idle behind the longest request of a ragged batch
+_MAX_KEYS_PER_SPLIT = 8192  # in decode: longer runs leave the card idle behind the longest request of a ragged batch
 _MAX_SPLITS = 64
 
 
@@ -64,6 +65,7 @@ def choose_splits(card: Card, tiles: Tiles, programs: int, max_keys: int, *, sin
     full = programs >= 0.9 * card.multiprocessors
     if single_launch and max_keys <= (_MAX_SINGLE_LAUNCH_KEYS_WHEN_FULL if full else MAX_SINGLE_LAUNCH_KEYS):
         return 1
-    filling = tiles.programs_per_multiprocessor * card.multiprocessors // programs
-    levelling = max_keys // _KEYS_PER_SPLIT if tiles.rows == 16 else 1
-    return max(min(max(filling, levelling), max_keys // (2 * tiles.keys), _MAX_SPLITS), 1)
+    splits = max(tiles.programs_per_multiprocessor * card.multiprocessors // programs, 1)
+    if tiles.rows == 16:
+        splits *= cdiv(max_keys, splits * _MAX_KEYS_PER_SPLIT)  # a multiple, so that the last wave is full too
+    return max(min(splits, max_keys // (2 * tiles.keys), _MAX_SPLITS), 1)

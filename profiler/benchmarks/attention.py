@@ -1,14 +1,30 @@
 """Unified paged attention, with 64 query heads and 4 KV heads of size 128."""
 
 from functools import partial
+from importlib.util import find_spec
+from typing import Any
 
 import torch
 
 from profile_run.kernels.attention import unified_attention
-from profile_run.profiler.benchmarks.case import Case, Trial
+from profile_run.kernels.card import card_of
+from profile_run.profiler.benchmarks.case import Call, Case, Trial
 from profile_run.profiler.workloads.attention_inputs import attention_arguments, attention_cost
 
 FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
+
+
+def _flash_attention_3(arguments: dict[str, Any]) -> dict[str, Call]:
+    """The same call through vLLM's build of FlashAttention-3, if vLLM is installed and the card is a Hopper."""
+    if not (find_spec("vllm") and card_of(arguments["q"].device).hopper):
+        return {}
+    from vllm.vllm_flash_attn import flash_attn_varlen_func
+
+    per_head = (len(arguments["seqused_k"]), arguments["k"].shape[2])
+    descales = {
+        name: value.expand(per_head) for name, value in arguments.items() if "descale" in name and value is not None
+    }
+    return {"FlashAttention-3": partial(flash_attn_varlen_func, **arguments | descales, fa_version=3)}
 
 
 def _case(
@@ -17,7 +33,7 @@ def _case(
     def build() -> Trial:
         arguments = attention_arguments(queries, keys, "cuda", dtype=dtype, page_size=page_size, window=window)
         cost = attention_cost(queries, keys, 64, 4, 128, element_size=dtype.itemsize, window=window)
-        return Trial(partial(unified_attention, **arguments), **vars(cost))
+        return Trial(partial(unified_attention, **arguments), **vars(cost), peers=_flash_attention_3(arguments))
 
     return Case(f"attn-{name}", build, flush_cache=max(queries) > 64)
 
