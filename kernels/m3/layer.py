@@ -32,14 +32,22 @@ class Activations(NamedTuple):
 class M3SparseAttention(torch.nn.Module):
     """For inference. It starts with random weights; `load_weights` takes a checkpoint's.
 
+    Its work is the stage `layer_<number>`, with a stage inside for each part.
+
     Under tensor parallelism the output is this rank's term, which the caller adds up across the ranks.
     """
 
     def __init__(
-        self, config: M3Config, *, dtype: torch.dtype = torch.bfloat16, device: torch.device | str | None = None
+        self,
+        config: M3Config,
+        number: int = 0,
+        *,
+        dtype: torch.dtype = torch.bfloat16,
+        device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
         self.config = config
+        self.stage_name = f"layer_{number}"
 
         def random(*shape: int) -> Parameter:
             return Parameter(torch.empty(shape, dtype=dtype, device=device).normal_(std=shape[-1] ** -0.5), False)
@@ -112,27 +120,34 @@ class M3SparseAttention(torch.nn.Module):
         """
         config, weight = self.config, self.packed_weight
         check_tensor("hidden", hidden, (batch.positions.shape[0], config.hidden_size), (weight.dtype,), weight.device)
+        with stage(self.stage_name):
+            packed = packed_producer if batch.phase == "prefill" else producer_all_batches
+            q, index_q = self._produce(hidden, caches, batch, cos_sin, packed)
+            plan = plan_blocks(
+                index_q,
+                caches.index_k,
+                batch,
+                init_blocks=config.init_blocks,
+                local_blocks=config.local_blocks,
+                specialised_selector=specialised_selector,
+                zero_copy=zero_copy,
+            )
+            attended = sparse_attention(q, caches.kv, plan, batch)
+            with stage("o_proj"):
+                return Activations(q, index_q, plan, linear(attended.flatten(1).to(weight.dtype), self.o_weight))
+
+    def _produce(
+        self, hidden: torch.Tensor, caches: Caches, batch: Batch, cos_sin: torch.Tensor, packed: bool
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        config, weight = self.config, self.packed_weight
         norms, index_norms = (self.q_norm, self.k_norm), (self.index_q_norm, self.index_k_norm)
         tokens = (cos_sin, batch.positions, batch.slots)
-        if packed_producer if batch.phase == "prefill" else producer_all_batches:
+        if packed:
             with stage("qkv_proj"):
-                packed = linear(hidden, weight)
-            q, index_q = produce(packed, norms, index_norms, *caches, *tokens, eps=config.eps)
-        else:
-            with stage("qkv_proj"):
-                qkv, index_qk = linear(hidden, weight[: config.qkv_width]), linear(hidden, weight[config.qkv_width :])
-            with stage("producer"):
-                q = produce_main(qkv, norms, caches.kv, *tokens, eps=config.eps)
-                index_q = produce_index(index_qk, index_norms, caches.index_k, *tokens, eps=config.eps)
-        plan = plan_blocks(
-            index_q,
-            caches.index_k,
-            batch,
-            init_blocks=config.init_blocks,
-            local_blocks=config.local_blocks,
-            specialised_selector=specialised_selector,
-            zero_copy=zero_copy,
-        )
-        attended = sparse_attention(q, caches.kv, plan, batch)
-        with stage("o_proj"):
-            return Activations(q, index_q, plan, linear(attended.flatten(1).to(weight.dtype), self.o_weight))
+                projected = linear(hidden, weight)
+            return produce(projected, norms, index_norms, *caches, *tokens, eps=config.eps)
+        with stage("qkv_proj"):
+            qkv, index_qk = linear(hidden, weight[: config.qkv_width]), linear(hidden, weight[config.qkv_width :])
+        with stage("producer"):
+            q = produce_main(qkv, norms, caches.kv, *tokens, eps=config.eps)
+            return q, produce_index(index_qk, index_norms, caches.index_k, *tokens, eps=config.eps)

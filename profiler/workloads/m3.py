@@ -10,7 +10,6 @@ import torch
 
 from profile_run.kernels.m3 import Batch, Caches, M3Config, M3SparseAttention, make_batch, rope_table
 from profile_run.kernels.m3.config import BLOCK_SIZE
-from profile_run.kernels.stage import stage
 from profile_run.profiler.catalog import Shape
 from profile_run.profiler.workloads import Cost, Device, Request, Results, Stack, Step, Switches
 from profile_run.profiler.workloads.m3_costs import m3_costs
@@ -19,7 +18,7 @@ from profile_run.profiler.workloads.paged import page_pool, random_values, unzip
 
 def stack(shape: Shape, device: Device) -> Stack:
     config = M3Config(tp_size=shape.tp)
-    layers = [M3SparseAttention(config, device=device) for _ in range(shape.layers)]
+    layers = [M3SparseAttention(config, number, device=device) for number in range(shape.layers)]
     pages = page_pool(shape, BLOCK_SIZE, device)
     caches = Caches(*(random_values(c.shape, c.dtype, device) for c in layers[0].allocate_caches(pages.numel())))
     cos_sin = rope_table(pages.shape[1] * BLOCK_SIZE, config.rope_theta, device)
@@ -33,8 +32,7 @@ def stack(shape: Shape, device: Device) -> Stack:
         tokens = hidden[: len(batch.positions)]
         results: Results = {}
         for number, layer in enumerate(layers):
-            with stage(f"layer_{number}"):
-                q, index_q, _, output = layer.run(tokens, caches, batch, cos_sin, **switches)
+            q, index_q, _, output = layer.run(tokens, caches, batch, cos_sin, **switches)
             if number in (0, len(layers) - 1):
                 results |= {f"Q {number}": q, f"index-Q {number}": index_q, f"output {number}": output}
         return results

@@ -74,6 +74,20 @@ def test_awkward_shapes(device, splits, shape):
     check(arguments_for(([1, 5, 0, 40], [300, 18, 0, 463]), device, **shape))
 
 
+@gpu
+@pytest.mark.parametrize(
+    ("lengths", "shape"),
+    [
+        (([512], [512]), {"heads": (8, 8), "head_dim": 64, "dtype": torch.float16}),
+        (([777, 1, 567, 33, 1], [777, 15, 275, 1200, 4000]), {"heads": (8, 1), "page_size": 64, "window": 256}),
+        (([1] * 32, [8192] * 32), {"heads": (64, 8), "head_dim": 64, "page_size": 128, "dtype": FP8}),
+    ],
+    ids=["square", "more-queries-than-keys", "long-decode"],
+)
+def test_shapes_that_aiter_tests(device, lengths, shape):
+    check(arguments_for(lengths, device, **shape))
+
+
 @pytest.mark.parametrize("option", ["softcap", "sinks", "alibi_slopes", "qq_bias", "all", "not-causal"])
 def test_options(device, splits, option):
     arguments = arguments_for(([1, 5, 40], [300, 18, 200]), device)

@@ -61,15 +61,13 @@ def run_steps(state, hidden, steps, device, dtype, cache_dtype, **sharding):
 
 # The narrow paths are bounded mostly by near-equal scores that swap a block, each a sixteenth of a row's keys.
 @pytest.mark.parametrize(
-    ("dtype", "cache_dtype", "tolerance"), [(torch.float32, torch.float32, 1e-5), (BF16, BF16, 0.08), (BF16, FP8, 0.25)]
+    ("dtype", "cache_dtype", "tolerance"), [(torch.float32, torch.float32, 1e-5), (BF16, BF16, 0.05), (BF16, FP8, 0.15)]
 )
 def test_prefill_drafts_and_decode_match_transformers(device, oracle, dtype, cache_dtype, tolerance):
     state, hidden, expected = oracle
     steps = [LENGTH - 3, 2, 1] if device == "cuda" else [45, 2, 1]
     actual = run_steps(state, hidden, steps, device, dtype, cache_dtype)
-    error = relative_error(actual[-500:], expected[-len(actual[-500:]) :])
-    print(f"relative L2 error {error:.1e}")
-    assert error < tolerance
+    assert relative_error(actual[-500:], expected[-len(actual[-500:]) :]) < tolerance
 
 
 @pytest.mark.parametrize("tp_size", [2, 4])
@@ -127,7 +125,7 @@ def test_each_producer_switch_changes_its_own_batches(device, switch, query_lens
     other = ({"packed_producer", "producer_all_batches"} - {switch}).pop()
     (fused, fused_stages), (separate, separate_stages) = run(**{other: False}), run(**{switch: False})
     assert relative_error(fused, separate) < 0.01
-    assert {"qkv_proj", "producer", "selector", "sparse_attention", "o_proj"} <= fused_stages
+    assert {"layer_0", "qkv_proj", "producer", "selector", "sparse_attention", "o_proj"} <= fused_stages
     assert {"main_producer", "index_producer"} <= separate_stages - fused_stages
 
 
