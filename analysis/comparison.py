@@ -96,7 +96,11 @@ class Comparison:
                 f"the two sides have no phase in common (before: {before_names}; after: {after_names}); "
                 "mark their steps alike, or name the step range in a rule file"
             )
-        rows = sum(count_rows([each.phase for each in old + new]) for old, new in sides.values())
+        rows = sum(
+            count_rows([each.phase for each in old + new])
+            for name, (old, new) in sides.items()
+            if name != OUTSIDE_STEPS
+        )
         self.changes = {name: self._compare_phase(name, old, new, rows) for name, (old, new) in sides.items()}
 
         self.increments: dict[str, Comparison] = {}

@@ -10,7 +10,6 @@ is measuring has the GPU to itself.
 
 import argparse
 import fcntl
-import itertools
 import random
 import statistics
 import sys
@@ -31,9 +30,9 @@ PLANTED = ("planted_copy", "planted_gemm")
 COPY_ELEMENTS = {"plain": 52_000_000, "planted": 53_560_000}
 GEMM_DEPTH = {"plain": 2112, "planted": 2176}
 SIDE_BY_SIDE = 14
-RANDOM_REVIEWS = 1000
+RANDOM_REVIEWS = 500
 
-Review = tuple[Sequence[Any], Sequence[Any]]
+Review = Sequence[Sequence[Any]]
 
 
 def record(variant: str, lock: Path) -> None:
@@ -95,7 +94,7 @@ def disjoint_groups(runs: Sequence[Any], size: int) -> list[Sequence[Any]]:
     return [runs[first : first + size] for first in range(0, len(runs) - size + 1, size)]
 
 
-def compare_steps(review: Sequence[Any]) -> list[Any]:
+def compare_steps(review: Review) -> list[Any]:
     return [phase for name, phase in analysis.compare(*review).changes.items() if name != "other"]
 
 
@@ -121,14 +120,15 @@ def rates(directory: Path) -> Iterator[dict[str, Any]]:
         found = {stage: statistics.fmean(p.stages[stage,].verdict == "slower" for p in phases) for stage in PLANTED}
         return {"repeats": repeats, "reviews": kind, "alarms": f"{alarms} of {len(identical):,}", **found}
 
-    for repeats in (1, 2, 3, 4, 6, 8):
+    for repeats in (1, 2, 3, 4, 6, 8, 12):
         groups = [group for pool in pools for group in disjoint_groups(pool, 2 * repeats)]
-        pairs = zip(*(disjoint_groups(pool, repeats) for pool in pools), strict=False)
-        yield row(repeats, "disjoint", [(group[::2], group[1::2]) for group in groups], list(pairs))
-        draws = [
-            generator.sample(pool, 2 * repeats) for pool in itertools.islice(itertools.cycle(pools), RANDOM_REVIEWS)
-        ]
-        planted = [(plain[:repeats], other[:repeats]) for plain, other in disjoint_groups(draws, 2)]
+        pairs = list(zip(*(disjoint_groups(pool, repeats) for pool in pools), strict=False))
+        if not pairs:
+            return
+        yield row(repeats, "disjoint", [(group[::2], group[1::2]) for group in groups], pairs)
+        large = [pool for pool in pools if len(pool) >= 2 * repeats]
+        draws = [generator.sample(pool, 2 * repeats) for pool in large for _ in range(RANDOM_REVIEWS // len(large))]
+        planted = [[generator.sample(pool, repeats) for pool in pools] for _ in range(RANDOM_REVIEWS)]
         yield row(repeats, "random", [(draw[:repeats], draw[repeats:]) for draw in draws], planted)
 
 

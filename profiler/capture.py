@@ -81,6 +81,8 @@ def capture(
     if not traces:
         raise CaptureError(f"{tool.name} recorded nothing: {ending or _why_nothing(window)}")
     warnings = [f"{ending}; what was recorded until then is kept, and may lack its last moments"] if ending else []
+    if returncode > _KILLED and not interrupted and tool.lost_in_a_crash:
+        warnings.append(tool.lost_in_a_crash)
     return Capture(tool.name, traces, returncode, interrupted, warnings)
 
 

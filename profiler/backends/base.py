@@ -33,6 +33,8 @@ class Backend(ABC):
     device_file: Path | None = None
     #: True if the tool runs inside the program, and so records nothing unless the program calls `recording()`.
     needs_marks = False
+    #: What to tell the user when a signal has killed the program.
+    lost_in_a_crash = ""
 
     @abstractmethod
     def check(self) -> str:

@@ -25,6 +25,10 @@ _PACKAGES = {"libdw.so.1": "libdw1 on Debian and Ubuntu, elfutils-libs on RHEL, 
 class Nsys(Backend):
     name = "nsys"
     device_file = Path("/dev/nvidiactl")
+    lost_in_a_crash = (
+        "nsys saves GPU records only in full buffers, so up to the last 40,000 launches are lost, which in a short "
+        "run is all; use --duration or --marked to end the recording before the crash"
+    )
 
     def check(self) -> str:
         nsys = find_nsys()

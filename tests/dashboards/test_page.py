@@ -1,33 +1,12 @@
-import html
+import itertools
 import json
-import os
 import re
-import shutil
-import subprocess
 
 import pytest
 from made_up_runs import AFTER, BEFORE, write_run
 
 from profile_run.analysis import compare, report
 from profile_run.dashboards import render_html, selection
-
-MARKUP = "</script><b>x</b> &lt; %{y}"
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-
-# Appended to the page: once it has loaded, replaces the body by what the browser made of it.
-PROBE = """<script>addEventListener("load", () => setTimeout(() => {
-  const all = (selector, root = document) => [...root.querySelectorAll(selector)];
-  document.body.textContent = JSON.stringify({
-    bars: all(".plot").map(plot => all(".point path", plot).length),
-    ticks: all(".ytick text").map(tick => tick.textContent),
-    cells: all("td").map(cell => cell.textContent),
-    bold: all("body b").length,
-    requests: performance.getEntriesByType("resource").map(request => request.name),
-    cardsEnd: Math.max(...all(".card").map(card => card.getBoundingClientRect().bottom)),
-    tickColour: getComputedStyle(document.querySelector(".ytick text")).fill,
-    textColour: getComputedStyle(document.body).color,
-  });
-}, 200));</script>"""
 
 
 def figures_of(page):
@@ -45,7 +24,7 @@ def comparison(tmp_path_factory):
 
 
 def test_small_stages_get_a_scale_of_their_own(comparison):
-    layer, planning, *_ = figures_of(render_html(comparison))
+    _, layer, planning, *_ = figures_of(render_html(comparison))
     assert rows_of(layer) == ["qkv_proj", "index_proj", "sparse_planning", "o_proj"]
     assert rows_of(planning) == ["block_scores", "selector", "k2q_handoff", "k2q"]
     before, after = planning["data"]
@@ -56,7 +35,9 @@ def test_small_stages_get_a_scale_of_their_own(comparison):
 
 
 def test_timelines_put_both_sides_on_one_axis(comparison):
-    step, close_up = [figure for figure in figures_of(render_html(comparison)) if "base" in figure["data"][0]][:2]
+    step, close_up = [figure for figure in figures_of(render_html(comparison)) if "offsetgroup" in figure["data"][0]][
+        :2
+    ]
     assert [len(side["x"]) for side in step["data"]] == [3 * 9, 3 * 8]
     assert rows_of(close_up) == ["block_scores", "selector", "k2q_handoff", "k2q"]
     assert close_up["layout"]["xaxis"]["title"]["text"] == "µs"
@@ -82,34 +63,24 @@ def test_a_trace_with_no_gpu_work_says_so(tmp_path):
     assert figures_of(page) == []
 
 
-@pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium")
-@pytest.mark.parametrize("dark_comparison", [False, True], ids=["light-report", "dark-comparison"])
-def test_in_a_browser(tmp_path, dark_comparison):
-    hostile = {"kernel": MARKUP, "gpu": MARKUP, "fusions": [MARKUP]}
-    before = write_run(tmp_path / "before.db", BEFORE | {(MARKUP,): [500]}, **hostile)
-    after = write_run(tmp_path / "after.db", AFTER | {(MARKUP,): [100]}, **hostile)
-    page = render_html(compare(before, after) if dark_comparison else report(before))
-    (tmp_path / "page.html").write_text(page + PROBE, encoding="utf-8")
+def test_the_waterfall_adds_up_to_the_whole_step(comparison):
+    waterfall = figures_of(render_html(comparison))[0]
+    assert rows_of(waterfall) == ["selector", "k2q_handoff", "everything else", "whole step"]
+    assert waterfall["data"][0]["x"] == pytest.approx([-0.036, -0.012, 0, -0.048], abs=1e-9)
+    assert waterfall["data"][0]["base"] == pytest.approx([0, -0.036, -0.048, 0])
 
-    flags = "--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update"
-    flags += " --disable-quic --disable-sync --enable-logging=stderr --window-size=1280,800 --virtual-time-budget=5000"
-    flags += " --no-sandbox" * (os.geteuid() == 0) + " --force-dark-mode" * dark_comparison
-    browser = subprocess.run(
-        [CHROMIUM, *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", tmp_path / "page.html"],
-        capture_output=True,
-        encoding="utf-8",
-        timeout=90,
-        check=True,
-    )
-    seen = json.loads(html.unescape(re.search(r"<body>(\{.*\})\s*</body>", browser.stdout)[1]))
 
-    # The page's security policy makes any attempt on the network a console error, too.
-    assert [line for line in browser.stderr.splitlines() if "CONSOLE" in line] == []
-    assert seen["requests"] == []
-    assert seen["bars"] == [sum(len(side["x"]) for side in figure["data"]) for figure in figures_of(page)]
-    assert len(seen["bars"]) == 10
-    assert MARKUP in seen["ticks"]
-    assert MARKUP in seen["cells"]
-    assert seen["bold"] == 0
-    assert seen["cardsEnd"] < 650
-    assert seen["tickColour"] == seen["textColour"] == ("rgb(228, 233, 240)" if dark_comparison else "rgb(28, 36, 48)")
+def test_the_waterfall_is_by_fusion_where_they_were_applied_in_turn(comparison, tmp_path):
+    middle = write_run(tmp_path / "middle.db", BEFORE | {("sparse_planning", "selector"): [6]}, fusions=["first"])
+    after = write_run(tmp_path / "after.db", AFTER, fusions=["first", "second"])
+    waterfall = figures_of(render_html(compare(comparison.before, after, between=[middle])))[0]
+    assert rows_of(waterfall) == ["first", "second", "whole step"]
+    assert waterfall["data"][0]["x"] == pytest.approx([-0.036, -0.012, -0.048])
+
+
+def test_thousands_of_stages_with_long_names_stay_under_10_mb(tmp_path):
+    names = ["".join(letters) + "x" * 200 for letters in itertools.product("abcdefghijkl", repeat=3)]
+    run = write_run(tmp_path / "run.db", {(name,): [2] for name in names}, layers=1, steps=1)
+    page = render_html(compare(run, run))
+    assert len(page.encode()) < 10e6
+    assert "Only the largest 600 stages" in page

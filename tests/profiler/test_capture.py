@@ -91,6 +91,7 @@ def test_nsys_keeps_the_trace_of_a_crash(tmp_path):
     result = capture(program, tmp_path / "out", backend="nsys")
     assert result.returncode == 134
     assert "killed by SIGABRT" in result.warnings[0]
+    assert "full buffers" in result.warnings[1]
     assert range_names(result.traces[0])[0] == "early"
 
 
