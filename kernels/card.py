@@ -13,7 +13,7 @@ class Card(NamedTuple):
     @property
     def lanes(self) -> int:
         """The threads of a warp. The interpreter pays by the operation, whatever its width."""
-        return 1024 if self.arch == "cpu" else 64 if self.arch.startswith("gfx") else 32
+        return 256 if self.arch == "cpu" else 64 if self.arch.startswith("gfx") else 32
 
     @property
     def hopper(self) -> bool:

@@ -20,6 +20,15 @@ def launch_device(name: str, tensor: torch.Tensor) -> torch.device:
     return device
 
 
+def _fits(actual: torch.Size, shape: Sequence[int | str]) -> bool:
+    if len(actual) != len(shape):
+        return False
+    for axis, size in enumerate(shape):  # noqa: SIM110 (a generator would double the cost of a check)
+        if type(size) is not str and size != actual[axis]:
+            return False
+    return True
+
+
 def check_tensor(
     name: str,
     tensor: torch.Tensor,
@@ -35,9 +44,7 @@ def check_tensor(
     hidden copy would distort a profile.
     """
     actual = tensor.shape
-    if len(actual) != len(shape) or any(
-        type(want) is int and want != got for want, got in zip(shape, actual, strict=True)
-    ):
+    if actual != shape and not _fits(actual, shape):
         raise ValueError(f"{name}: expected shape [{', '.join(map(str, shape))}], got {list(actual)}")
     if tensor.dtype not in dtypes:
         raise ValueError(f"{name}: expected dtype {' or '.join(map(str, dtypes))}, got {tensor.dtype}")

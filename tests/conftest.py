@@ -2,6 +2,9 @@
 
 import os
 
+# Set before NumPy and torch load: their threads only get in the way of the interpreter's small arrays.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 import torch
 
@@ -9,8 +12,10 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     import interpreter_floats
+    import interpreter_speed
 
     interpreter_floats.install()
+    interpreter_speed.install()
 
 
 def pytest_collection_modifyitems(items):

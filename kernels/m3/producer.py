@@ -30,6 +30,15 @@ _QUARTER = tl.constexpr(ROTARY_DIM // 2)
 
 
 @triton.jit
+def _either(condition, first_ptr, second_ptr):
+    if tl.target_info.is_hip():
+        # Triton 3.6 cannot choose between pointers into different tensors on AMD. Integers lose their alignment.
+        return tl.where(condition, first_ptr.to(tl.int64), second_ptr.to(tl.int64)).to(first_ptr.dtype)
+    else:
+        return tl.where(condition, first_ptr, second_ptr)
+
+
+@triton.jit
 def _route(part, head, token, slot, HEADS: tl.constexpr, KV_HEADS: tl.constexpr):
     """For heads counted from a part's first: their norm weights, their destination, and which go to the cache."""
     q_weight_ptr, k_weight_ptr, q_ptr, cache_ptr, stride_page, stride_plane = part
@@ -40,8 +49,8 @@ def _route(part, head, token, slot, HEADS: tl.constexpr, KV_HEADS: tl.constexpr)
         cache_ptr + (slot // _BLOCK_SIZE).to(tl.int64) * stride_page + (kv >= KV_HEADS).to(tl.int64) * stride_plane
     )
     in_cache = page_ptr + (kv % KV_HEADS * _BLOCK_SIZE + slot % _BLOCK_SIZE) * _HEAD_DIM
-    target = tl.where(cached, in_cache, q_ptr + (token.to(tl.int64) * HEADS + head) * _HEAD_DIM)
-    return tl.where(cached, k_weight_ptr, q_weight_ptr), target, cached
+    target = _either(cached, in_cache, q_ptr + (token.to(tl.int64) * HEADS + head) * _HEAD_DIM)
+    return _either(cached, k_weight_ptr, q_weight_ptr), target, cached
 
 
 @triton.jit(do_not_specialize=("num_tokens", "num_pages"))
@@ -75,8 +84,8 @@ def m3_produce(
         weight_ptr, target_ptr, cached = _route(main, head, token, slot, HEADS, KV_HEADS)
         if index is not None:
             routed = _route(index, head - MAIN_HEADS, token, slot, KV_HEADS, 1)
-            weight_ptr = tl.where(head < MAIN_HEADS, weight_ptr, routed[0])
-            target_ptr = tl.where(head < MAIN_HEADS, target_ptr, routed[1])
+            weight_ptr = _either(head < MAIN_HEADS, weight_ptr, routed[0])
+            target_ptr = _either(head < MAIN_HEADS, target_ptr, routed[1])
             cached = tl.where(head < MAIN_HEADS, cached, routed[2])
     else:
         weight_ptr, target_ptr, cached = _route(index, head, token, slot, KV_HEADS, 1)

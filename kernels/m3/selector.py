@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 
 from profile_run.kernels.bits import keep_lowest, low_bits, lowest_bit, pack_bits, popcount
+from profile_run.kernels.card import card_of
 from profile_run.kernels.checks import FLOAT32, INT32, check_range, check_tensor, launch_device
 from profile_run.kernels.m3.config import TOPK
 from profile_run.kernels.m3.top16 import CHUNK, merge_chunks, merge_lanes, stack_chunk, top_chunk
@@ -27,7 +28,7 @@ MAX_NARROW_BLOCKS = 128
 INIT_SCORE = 1e30
 LOCAL_SCORE = 1e29
 
-_WARP = 32
+_MAX_LANES = 32
 _FULL_CARD_THREADS = 32768
 _FEW_ROWS = 8192  # up to here, sharing a row between threads beats keeping it in one
 _VARYING = ("num_blocks", "num_queries", "stride_head", "stride_block", "init_blocks", "local_blocks", "unranked")
@@ -233,7 +234,7 @@ def m3_select_narrow(
 def choose_lanes(num_rows: int, num_blocks: int) -> int:
     """Threads to a row in the general kernel: one for each chunk, or as many as it takes to fill the card."""
     lanes = 1
-    while lanes < _WARP and lanes * CHUNK.value < num_blocks and lanes * num_rows <= _FULL_CARD_THREADS:
+    while lanes < _MAX_LANES and lanes * CHUNK.value < num_blocks and lanes * num_rows <= _FULL_CARD_THREADS:
         lanes *= 2
     return lanes
 
@@ -276,13 +277,14 @@ def select_blocks(
     if out.numel() == 0:
         return out
     strides = (*scores.stride(), *out_strides)
+    threads = card_of(device).lanes
     forcing = (init_blocks, local_blocks, 0 if short_rows else TOPK, init_blocks > 0)
-    arguments = (scores, n_valid, out, *scores.shape, *strides, *forcing, _WARP)
+    arguments = (scores, n_valid, out, *scores.shape, *strides, *forcing, threads)
     num_rows = num_queries * num_heads
     if specialised and num_blocks <= MAX_NARROW_BLOCKS and num_rows > _FEW_ROWS:
         width = 32 if num_blocks <= 32 else 64 if num_blocks <= 64 else 128
-        m3_select_narrow[(cdiv(num_queries, _WARP) * num_heads,)](*arguments, width, num_warps=1)
+        m3_select_narrow[(cdiv(num_queries, threads) * num_heads,)](*arguments, width, num_warps=1)
     else:
         lanes = choose_lanes(num_rows, num_blocks)
-        m3_select_general[(cdiv(num_queries * lanes, _WARP) * num_heads,)](*arguments, lanes, num_warps=1)
+        m3_select_general[(cdiv(num_queries * lanes, threads) * num_heads,)](*arguments, lanes, num_warps=1)
     return out

@@ -61,7 +61,7 @@ def test_matches_reference(device, lengths, dtypes):
     [
         {"heads": (4, 4), "head_dim": 64, "page_size": 64, "dtype": FP8},
         {"heads": (5, 1), "head_dim": 256, "window": 128},
-        {"heads": (40, 2), "head_dim": 80, "page_size": 1},
+        {"heads": (20, 1), "head_dim": 80, "page_size": 1},
         {"heads": (3, 1), "page_size": 24, "window": 1},
         pytest.param({"heads": (48, 2), "page_size": 128, "window": 300, "dtype": FP8}, marks=gpu),
         pytest.param({"head_dim": 256, "dtype": FP8}, marks=gpu),

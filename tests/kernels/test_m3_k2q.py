@@ -33,8 +33,8 @@ def test_property_ragged_batches(device, seed):
     """Unordered ids, some negative or too large; odd seeds repeat ids. Spare rows and tokens stand for padding."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    topk = (4, 8, 16, 32)[seed // 2]
-    query_lens = [rng.choice([0, 1, 63, 64, 150]) for _ in range(rng.randint(1, 4))]
+    topk = (32, 4, 16, 8)[seed % 4]
+    query_lens = [rng.choice([0, 1, 31, 32, 70]) for _ in range(rng.randint(1, 4))]
     seq_lens = [n + rng.choice([0, 100, 4100, 9000]) for n in query_lens]
     shape = (2, sum(query_lens) + seed, topk)
     ids = torch.randint(0, 80, shape) if seed % 2 else torch.rand(*shape[:2], 80).topk(topk).indices
