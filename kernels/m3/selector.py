@@ -30,7 +30,7 @@ LOCAL_SCORE = 1e29
 
 _MAX_LANES = 32
 _FULL_CARD_THREADS = 32768
-_FEW_ROWS = 8192  # up to here, sharing a row between threads beats keeping it in one
+_FEW_ROWS = 16384  # below this, sharing a row between threads beats keeping it in one
 _VARYING = ("num_blocks", "num_queries", "stride_head", "stride_block", "init_blocks", "local_blocks", "unranked")
 _INIT_BITS = tl.constexpr(struct.unpack("i", struct.pack("f", INIT_SCORE))[0])
 _LOCAL_BITS = tl.constexpr(struct.unpack("i", struct.pack("f", LOCAL_SCORE))[0])
@@ -281,7 +281,7 @@ def select_blocks(
     forcing = (init_blocks, local_blocks, 0 if short_rows else TOPK, init_blocks > 0)
     arguments = (scores, n_valid, out, *scores.shape, *strides, *forcing, threads)
     num_rows = num_queries * num_heads
-    if specialised and num_blocks <= MAX_NARROW_BLOCKS and num_rows > _FEW_ROWS:
+    if specialised and num_blocks <= MAX_NARROW_BLOCKS and num_rows >= _FEW_ROWS:
         width = 32 if num_blocks <= 32 else 64 if num_blocks <= 64 else 128
         m3_select_narrow[(cdiv(num_queries, threads) * num_heads,)](*arguments, width, num_warps=1)
     else:
