@@ -132,7 +132,7 @@ def distribution_figure(captures: Sequence[StepTimes], unit: str) -> go.Figure:
             hoveron="points",
             hoverinfo="x",
         )
-    figure.update_layout(margin_r=16)
+    figure.update_layout(margin_r=16, xaxis_rangemode="nonnegative")
     return figure
 
 

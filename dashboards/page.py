@@ -12,7 +12,7 @@ from plotly.offline import get_plotlyjs
 from profile_run.analysis import Comparison, History, Report, render, wording
 from profile_run.analysis.comparison_tables import closing_lines, fusion_table
 from profile_run.analysis.labels import OUTSIDE_STEPS, WITHOUT_STEPS
-from profile_run.analysis.report_tables import rank_table, totals_line
+from profile_run.analysis.report_tables import rank_table, straggler_lines, totals_line
 from profile_run.analysis.rules import StagePath
 from profile_run.analysis.tables import Table, printable
 
@@ -81,6 +81,7 @@ def _page(result: Report | Comparison) -> dict[str, Any]:
         cards = sheets.card_table(result.captures, result.screening.set_aside)
     else:
         phases, verdict, basis = list(result.breakdown), totals_line(result), []
+        basis += [f"{phase}: {line}" for phase, ranks in result.by_rank.items() for line in straggler_lines(ranks)]
         cards = sheets.card_table({"capture": [result]}, {})
     return {
         "comparing": isinstance(result, Comparison),

@@ -1,5 +1,6 @@
 """The main job: capture a workload without and with some fusions, and write the review."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -16,6 +17,8 @@ from profile_run.profiler.watch import cards_in_use
 from profile_run.profiler.workers import Run, Workers
 
 Progress = Callable[[str], None]
+
+logger = logging.getLogger(__name__)
 
 
 def review_fusions(
@@ -75,9 +78,11 @@ class Trial:
         with Workers(self._workload, None, 1) as checker, Workers(self._workload, tool, self._expected) as workers:
             self._progress("compiling the kernels and checking that before and after agree")
             workers.wait_until_ready()
-            check = checker.run(Job(self._workload, self._shape, Check(self.variants, timed=bool(tool)))).reply
+            check = checker.run(Job(self._workload, self._shape, Check(self.variants, timed=bool(tool))))
+            if not check.cards:
+                logger.warning("NVML and amd-smi cannot read the card, so throttled or shared runs go unnoticed")
             try:
-                for turn, run in self._take_turns(workers, task, _free_devices(check["twin_cards"])):
+                for turn, run in self._take_turns(workers, task, _free_devices(check.reply["twin_cards"])):
                     done.append((turn, run))
             finally:
                 for turn, run in done:
@@ -86,7 +91,7 @@ class Trial:
                         "fusions": self.variants[turn.variant].fusions,
                         "cards": run.cards,
                     }
-                    keep(turn, run, run.reply["machine"] | facts | check["variants"][turn.variant])
+                    keep(turn, run, run.reply["machine"] | facts | check.reply["variants"][turn.variant])
 
     def _take_turns(
         self, workers: Workers, task: Callable[[Variant], Record | Serve], devices: list[int]

@@ -46,7 +46,7 @@ class Nsys(Backend):
         options = [*_OPTIONS, f"--output={output}", f"--session-new={scratch.name}"]
         if window.marked:
             options += ["--capture-range=cudaProfilerApi", "--capture-range-end=stop"]
-        else:  # records wait in the program's memory until they are flushed, and die with it in a crash
+        else:  # so that a crash takes less with it
             options.append("--cuda-flush-interval=1000")
         if window.delay_s:
             options.append(f"--delay={window.delay_s:.10g}")
