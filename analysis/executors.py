@@ -31,6 +31,7 @@ def dask_cluster(address: str) -> Iterator[Executor]:
     except ImportError:
         raise InputError("reading on a cluster needs Dask: pip install 'profile-run[dask]'") from None
     try:
+        distributed.comm.resolve_address(address)  # a client that fails on the address itself hangs as it closes
         client = distributed.Client(address, timeout=CONNECT_TIMEOUT_S, set_as_default=False)
     except (OSError, ValueError) as error:
         raise InputError(f"{address}: no Dask scheduler answers there ({error})") from error

@@ -150,7 +150,10 @@ def rank_figure(ranks: Sequence[Rank], unit: str) -> go.Figure:
 
 
 def history_figure(points: Sequence[Point]) -> go.Figure:
-    figure = _columns_figure(["…" * (len(p.run) > 20) + p.run[-20:] for p in points], "ms per step")
+    names = [point.run.rpartition("/")[2] for point in points]
+    if len(set(names)) < len(names):  # as in monday/after.db, tuesday/after.db
+        names = ["/".join(point.run.split("/")[-2:]) for point in points]
+    figure = _columns_figure(names, "ms per step")
     figure.add_scatter(
         y=[point.ms_per_step for point in points],
         error_y={"array": [point.deviation_ms for point in points], "thickness": 1.2},
@@ -175,7 +178,9 @@ def _columns_figure(columns: Sequence[str], unit: str) -> go.Figure:
     figure = _figure([], 0, unit)
     figure.layout.xaxis = {"tickvals": ticks, "ticktext": labels, "automargin": True, "showgrid": False}
     figure.layout.yaxis = {"title": {"text": unit, "font": {"size": 12}}, "automargin": True, "rangemode": "tozero"}
-    figure.update_layout(height=260, margin_r=16, xaxis_zeroline=False, yaxis_zeroline=False)
+    figure.update_layout(
+        height=260, margin_r=16, xaxis_ticklabeloverflow="allow", xaxis_zeroline=False, yaxis_zeroline=False
+    )
     return figure
 
 

@@ -61,7 +61,7 @@ class Trial:
     ) -> None:
         self._workload, self._shape, self._repeats, self._progress = workload, shape, repeats, progress
         self.variants = [
-            Variant([fusion.name for fusion in fusions[:count]], {fusion.switch: False for fusion in fusions[count:]})
+            Variant([each.name for each in fusions[:count]], {each.switch: each in fusions[:count] for each in fusions})
             for count in (range(len(fusions) + 1) if in_turn else (0, len(fusions)))
         ]
         self.names = variant_names([variant.fusions for variant in self.variants])

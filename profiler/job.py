@@ -15,7 +15,7 @@ class Variant(msgspec.Struct, frozen=True):
     """The workload with some of the fusions under review applied."""
 
     fusions: list[str]
-    switches: dict[str, bool]  # those that differ from the default, in which every fusion is on
+    switches: dict[str, bool]  # of the fusions under review; the others keep the workload's default
 
 
 class Check(msgspec.Struct, tag=True):

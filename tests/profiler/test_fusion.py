@@ -95,6 +95,13 @@ def test_serving_is_reviewed_from_repeated_processes(tmp_path, turns):
     assert len(json.loads((tmp_path / "out/serving.json").read_bytes())["runs"]["after"]) == 2
 
 
+def test_a_workload_without_a_stack_cannot_serve(tmp_path, monkeypatch):
+    monkeypatch.delattr("profile_run.profiler.workloads.m3.stack")
+    with pytest.raises(InputError, match="m3 workload runs only fixed steps"):
+        review_serving(BOTH, Pattern(), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
 def user_command(log, microseconds, status=0):
     source = f"""
 import os, pathlib, sys

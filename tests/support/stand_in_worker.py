@@ -25,7 +25,7 @@ if job := mailbox.wait_for_job():
         reply["twin_cards"] = [(device, f"card {device}") for device in range(int(os.environ.get("CARDS", 1)))]
     elif isinstance(task, Serve):
         now = [0.0]
-        step_s = (0.01 if task.variant.switches else 0.008) + turn * 1e-6
+        step_s = (0.008 if all(task.variant.switches.values()) else 0.01) + turn * 1e-6
         reply |= serve(task.pattern, lambda step: now.append(now[-1] + step_s), lambda: now[-1])
     else:
         from made_up_runs import BEFORE, write_trace
