@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from profile_run.analysis.errors import InputError
 
@@ -16,6 +17,7 @@ class Shape:
     layers: int
     tp: int  # the layers take the shapes of one of this many tensor-parallel ranks
     steps: int  # recorded in each phase
+    checkpoint: str | None = None  # a folder of weights to use instead of random ones
 
 
 @dataclass(frozen=True)
@@ -26,15 +28,19 @@ class Workload:
     default: Shape
     tp_sizes: tuple[int, ...]
     max_tokens: int
+    takes_checkpoint: bool = False
 
     @property
     def import_path(self) -> str:
         return f"profile_run.profiler.workloads.{self.module}"
 
-    def shape(self, **options: int | None) -> Shape:
+    def shape(self, checkpoint: str | None = None, **options: int | None) -> Shape:
         """The default shape with the given fields changed."""
-        shape = replace(self.default, **{name: value for name, value in options.items() if value is not None})
-        for name, value in vars(shape).items():
+        if checkpoint is not None and not self.takes_checkpoint:
+            raise InputError(f"the {self.name} workload takes no checkpoint")
+        sizes: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+        shape = replace(self.default, checkpoint=checkpoint, **sizes)
+        for name, value in sizes.items():
             limit = self.max_tokens if name in ("tokens", "context") else MAX_COUNT
             if not 1 <= value <= limit:
                 raise InputError(f"{name} must be from 1 to {limit}, not {value}")
@@ -73,6 +79,15 @@ WORKLOADS = {
             tp_sizes=(1, 2, 4, 8),
             max_tokens=2**18,
         ),
+        Workload(
+            "k3",
+            "Kimi K3's first layers: KDA, MLA, attention residuals and MoE",
+            "k3",
+            Shape(tokens=8192, batch=64, context=1024, layers=8, tp=8, steps=5),
+            tp_sizes=(1, 2, 4, 8),
+            max_tokens=2**17,
+            takes_checkpoint=True,
+        ),
     ]
 }
 
@@ -92,6 +107,12 @@ FUSIONS = {
             "one launch, not split keys and a merge, where that is faster",
             "single_launch_decode",
         ),
+        # Roundings that differ in one layer grow through the layers after it.
+        Fusion("kda-fused-verify", "k3", "one GEMM for six projections in decode and verify", "fused_verify", 0.05),
+        Fusion("kda-fused-prefill", "k3", "the same in prefill", "fused_prefill", 0.05),
+        Fusion("k3-attn-res", "k3", "add, mix the snapshots and normalise in one kernel", "fused_attn_res", 0.05),
+        Fusion("k3-situ-moe", "k3", "apply SiTU inside the experts' first GEMM", "fused_activation", 0.05),
+        Fusion("k3-fp8-weight-read", "k3", "large linear layers in FP8 (lossy)", "fp8_weights", 0.4),
     ]
 }
 

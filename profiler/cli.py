@@ -81,6 +81,7 @@ def fusion(
     layers: Layers = None,
     tp: Shard = None,
     steps: Annotated[int | None, Option(min=1, help="Steps to record in each phase.")] = None,
+    checkpoint: Annotated[str | None, Option(metavar="DIR", help="Use these weights, not random ones (k3).")] = None,
     repeats: Repeats = DEFAULT_REPEATS,
     backend: BackendName = None,
     format: FormatOption = Format.table,
@@ -102,7 +103,8 @@ def fusion(
     progress = terminal.progress_lines()
 
     def review(names: list[str], folder: Path) -> "Comparison":
-        return review_fusions(names, folder, in_turn=each, repeats=repeats, backend=backend, progress=progress, **sizes)
+        options: dict[str, Any] = {"in_turn": each, "repeats": repeats, "backend": backend, "checkpoint": checkpoint}
+        return review_fusions(names, folder, progress=progress, **options, **sizes)
 
     if names:
         _show_review(review(names, directory), directory, format)

@@ -16,7 +16,9 @@ def check_parity(steps: Mapping[str, Step], before: Switches, after: Switches, t
     """
     results, cosine, relative_l2 = 0, 1.0, 0.0
     for phase, step in steps.items():
+        step.reset()
         expected = {name: tensor.clone() for name, tensor in step.run(before).items()}
+        step.reset()
         for name, actual in step.run(after).items():
             results += 1
             if not actual.is_floating_point():

@@ -14,12 +14,12 @@ import torch
 
 from profile_run.analysis.errors import InputError
 from profile_run.analysis.tables import Column, Table
-from profile_run.profiler.benchmarks import attention, m3_layer, m3_planning
+from profile_run.profiler.benchmarks import attention, k3, m3_layer, m3_planning
 from profile_run.profiler.benchmarks.case import Case, time_us
 from profile_run.profiler.benchmarks.ceilings import Ceilings, measure_ceilings
 from profile_run.profiler.gpu import describe_gpu
 
-CASES = {case.name: case for family in (m3_planning, m3_layer, attention) for case in family.CASES}
+CASES = {case.name: case for family in (m3_planning, m3_layer, attention, k3) for case in family.CASES}
 RECORDED_ON = "NVIDIA H200"
 
 

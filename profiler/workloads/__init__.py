@@ -32,12 +32,13 @@ class Cost:
 @dataclass(frozen=True)
 class Step:
     """One forward pass. `run` takes the switches that differ from the default, in which every fusion is on, and
-    returns whatever a fusion could get wrong. Running it again gives the same results.
+    returns whatever a fusion could get wrong. After `reset`, running it again gives the same results.
     """
 
     run: Callable[[Switches], Results]
     graph: bool  # replayed as a CUDA graph, as an engine would
     costs: Mapping[str, Cost] = field(default_factory=dict)  # by stage name, over all the layers of the step
+    reset: Callable[[], None] = lambda: None  # undoes what a run did to a recurrent state
 
 
 class Request(NamedTuple):

@@ -1,0 +1,176 @@
+"""Decode and speculative verify in one kernel: convolution, norms, gates, recurrence and output norm.
+
+A program takes one head of one request, and reads and writes its state once. It
+1. applies the drafts that were accepted after the slot's last verify, from their records;
+2. takes the first new token, which is certain, and writes both states back;
+3. takes the remaining tokens, the drafts, and records them in place of the old ones.
+
+A rejected draft is never applied, which is the whole rollback.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from profile_run.kernels.card import card_of
+from profile_run.kernels.checks import INT32, check_tensor, launch_device
+from profile_run.kernels.kda.conv import check_conv_weight, load_rows
+from profile_run.kernels.kda.gates import (
+    Decay,
+    check_activations,
+    find_slot,
+)
+from profile_run.kernels.kda.norm import OutputNorm
+from profile_run.kernels.kda.pools import Pools, Requests
+from profile_run.kernels.kda.step_hopper import kda_step_hopper
+from profile_run.kernels.kda.tokens import (
+    StepShape,
+    advance_windows,
+    delta_rule,
+    load_history,
+    load_inputs,
+    locate_updates,
+    store_token,
+    token_vectors,
+)
+from profile_run.kernels.stage import stage
+
+TUNE = dict(pdl=0, evict="", regs=168)
+
+
+class Projected(NamedTuple):
+    """A layer's projections, in BF16: `beta` is `[tokens, heads]`, the rest `[tokens, heads * head_dim]`."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    f: torch.Tensor  # the decay's logits
+    gate: torch.Tensor  # the output gate's logits
+    beta: torch.Tensor
+
+    def rows(self, part: slice) -> "Projected":
+        return Projected(*(tensor[part] for tensor in self))
+
+
+@triton.jit(do_not_specialize=["num_slots"])
+def kda_step(
+    projected,
+    strides,
+    weights,
+    eps,
+    out_ptr,
+    conv_ptr,
+    pool_ptr,
+    drafts,
+    slots_ptr,
+    has_state_ptr,
+    num_slots,
+    stride_conv,
+    stride_pool,
+    SHAPE: tl.constexpr,
+):
+    DIM: tl.constexpr = SHAPE.dim
+    TOKENS: tl.constexpr = SHAPE.tokens
+    request, head = tl.program_id(0) // SHAPE.heads, tl.program_id(0) % SHAPE.heads
+    slot, exists, continues = find_slot(slots_ptr, has_state_ptr, request, num_slots)
+    channel = tl.arange(0, DIM)
+    column = head * DIM + channel
+    conv_ptr += slot * stride_conv
+    pool_ptr += slot * stride_pool + column[:, None] * DIM + channel[None, :]
+    history = load_history(conv_ptr, drafts, slot, column, continues, SHAPE)
+    state = tl.load(pool_ptr, mask=continues, other=0.0)
+    if SHAPE.drafts > 0:
+        for draft in range(history[2]):
+            record = load_rows(locate_updates(drafts, slot, SHAPE) + 3 * draft * DIM + channel, DIM, 3, True)
+            state = state * record[0][None, :] + record[2][:, None] * record[1][None, :]
+    if TOKENS == 0:
+        advance_windows(history, (), conv_ptr, drafts, slot, column, exists, SHAPE)
+        tl.store(pool_ptr, state, mask=exists)
+    else:
+        inputs = load_inputs(projected, strides, weights, channel, SHAPE)
+        windows = advance_windows(history, inputs[0], conv_ptr, drafts, slot, column, exists, SHAPE)
+        for t in tl.static_range(TOKENS):
+            decay, k, q, v, beta = token_vectors(inputs, windows, t, SHAPE)
+            state, u = delta_rule(state, decay, k, v, beta)
+            if t == 0:
+                tl.store(pool_ptr, state, mask=exists)
+            store_token(
+                out_ptr,
+                inputs,
+                tl.sum(state * q[None, :], 1),
+                (decay, k, u),
+                eps,
+                drafts,
+                slot,
+                channel,
+                exists,
+                t,
+                SHAPE,
+            )
+
+
+def _launch(
+    inputs: tuple[object, ...],
+    pools: Pools,
+    requests: tuple[torch.Tensor, torch.Tensor | None],
+    tokens: int,
+    lower_bound: float | None,
+) -> None:
+    conv, recurrent, drafts = pools
+    num_slots, num_heads, head_dim, _ = recurrent.shape
+    shape = StepShape(num_heads, head_dim, pools.max_drafts, tokens, lower_bound)
+    state = conv, recurrent, drafts and tuple(drafts), *requests, num_slots, conv.stride(0), recurrent.stride(0)
+    grid = (requests[0].shape[0] * num_heads,)
+    if tokens and head_dim == 128 and card_of(conv.device).hopper:
+        kda_step_hopper[grid](
+            *inputs, *state, shape, TUNE["pdl"], TUNE["evict"], maxnreg=TUNE["regs"], launch_pdl=bool(TUNE["pdl"])
+        )
+    else:
+        kda_step[grid](*inputs, *state, shape)
+
+
+@stage("fused_step")
+def fused_step(
+    projected: Projected, conv_weight: torch.Tensor, decay: Decay, norm: OutputNorm, pools: Pools, requests: Requests
+) -> torch.Tensor:
+    """Everything between a layer's input and output projections; returns BF16 `[tokens, heads * head_dim]`.
+
+    Each request has the same number of rows. One row is decode. More is verify: the outputs equal those of as many
+    decode steps, the pools advance by the first row alone, and `pools.accept` then says how many of the others count.
+    """
+    q, k, v, f, gate, beta = projected
+    device = launch_device("q", q)
+    _, num_heads, head_dim = pools.check(device)
+    check_activations(("tokens", num_heads * head_dim), device, q=q)
+    num_tokens, width = q.shape
+    check_activations((num_tokens, width), device, k=k, v=v, f=f, gate=gate)
+    check_activations((num_tokens, num_heads), device, beta=beta)
+    check_conv_weight(conv_weight, width, device)
+    decay.check(num_heads, head_dim, device)
+    norm.check(head_dim, device)
+    num_requests = requests.check(device)
+    out = q.new_empty(num_tokens, width)
+    if num_tokens == num_requests == 0:
+        return out
+    tokens = num_tokens // max(num_requests, 1)
+    if tokens * num_requests != num_tokens or not 1 <= tokens <= 1 + pools.max_drafts:
+        raise ValueError(
+            f"q: expected the same number of rows, from 1 to {1 + pools.max_drafts} with these pools, "
+            f"for each of {num_requests} requests, got {num_tokens} rows"
+        )
+    strides = tuple([tensor.stride(0) for tensor in projected])
+    inputs = tuple(projected), strides, (conv_weight, decay.a_log, decay.dt_bias, norm.weight), norm.eps, out
+    _launch(inputs, pools, requests, tokens, decay.lower_bound)
+    return out
+
+
+@stage("commit_drafts")
+def commit_drafts(pools: Pools, slots: torch.Tensor) -> None:
+    """Apply the slots' accepted drafts to the conv and recurrent pools now, for whatever reads those directly."""
+    device = launch_device("recurrent pool", pools.recurrent)
+    pools.check(device)
+    check_tensor("slots", slots, ("requests",), INT32, device, dense_axes=1)
+    if slots.numel() and pools.drafts:
+        _launch((None,) * 5, pools, (slots, None), 0, None)
