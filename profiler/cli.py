@@ -104,7 +104,7 @@ def fusion(
 
     def review(names: list[str], folder: Path) -> "Comparison":
         options: dict[str, Any] = {"in_turn": each, "repeats": repeats, "backend": backend, "checkpoint": checkpoint}
-        return review_fusions(names, folder, progress=progress, **options, **sizes)
+        return review_fusions(names, folder, progress=progress, **options | sizes)
 
     if names:
         _show_review(review(names, directory), directory, format)

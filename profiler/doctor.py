@@ -8,7 +8,7 @@ from profile_run.analysis.errors import InputError
 from .backends import BACKENDS, CaptureError, choose_backend
 from .backends.base import ToolMissingError
 
-KERNEL_PACKAGES = ("torch", "triton", "nvtx")
+KERNEL_PACKAGES = ("torch", "triton", "nvtx", "safetensors")
 
 
 @dataclass(frozen=True)

@@ -55,8 +55,8 @@ def walk_tiles(tensors, counts_ptr, lists_ptr, capacity, experts, SHAPE: tl.cons
 
 @triton.jit
 def input_rows(pairs_ptr, place, count, SHAPE: tl.constexpr):
-    """Where the pairs' input rows start."""
-    return (tl.load(pairs_ptr + place, mask=place < count, other=0) // SHAPE.pairs_per_row).to(tl.int64) * SHAPE.inputs
+    """Where the pairs' input rows start. Places past the end repeat the last pair, so no load needs a mask."""
+    return (tl.load(pairs_ptr + tl.minimum(place, count - 1)) // SHAPE.pairs_per_row).to(tl.int64) * SHAPE.inputs
 
 
 @triton.jit

@@ -102,12 +102,12 @@ def _multiply(
         extra_first = tl.zeros((feature.shape[0], EXTRA), tl.float32)
         extra_second = extra_first
     for step in range(SHAPE.inputs // SHAPE.block):
-        x = tl.load(rows_ptr + step * SHAPE.block, mask=place < count, other=0.0)
+        x = tl.load(rows_ptr + step * SHAPE.block)
         first_weights = _load_weights(values_ptr, scales_ptr, expert, row, step, SHAPE)
         second_weights = _load_weights(values_ptr, scales_ptr, expert, row + SHAPE.half, step, SHAPE)
         first, second = tl.dot(first_weights, x, first), tl.dot(second_weights, x, second)
         if EXTRA:
-            x = tl.load(extra_rows_ptr + step * SHAPE.block, mask=extra_place < count, other=0.0)
+            x = tl.load(extra_rows_ptr + step * SHAPE.block)
             extra_first, extra_second = tl.dot(first_weights, x, extra_first), tl.dot(second_weights, x, extra_second)
     SCALE: tl.constexpr = 1.0 if scales_ptr is None else HEADROOM
     store(out_ptr, finish(first * SCALE, second * SCALE, SHAPE), pairs_ptr, place, count, feature, SHAPE)

@@ -46,7 +46,7 @@ def _indices(ROWS: gl.constexpr, COLUMNS: gl.constexpr, VECTOR: gl.constexpr, LA
 def _input_ring(x_ptr, pairs_ptr, count, FIRST: gl.constexpr, PAIRS: gl.constexpr, SHAPE: gl.constexpr):
     place, column = _indices(PAIRS, RUN, 8, 8)
     ring = gl.allocate_shared_memory(gl.bfloat16, [SHAPE.stages, PAIRS, RUN], gl.NVMMASharedLayout(128, 16))
-    return ring, x_ptr + input_rows(pairs_ptr, FIRST + place, count, SHAPE) + column, FIRST + place < count
+    return ring, x_ptr + input_rows(pairs_ptr, FIRST + place, count, SHAPE) + column
 
 
 @gluon.jit
@@ -60,9 +60,7 @@ def _fetch(inputs, weights, run, SHAPE: gl.constexpr):
             )
         async_copy.async_copy_global_to_shared(scales.index(slot), scales_ptr + run * (2 * SHAPE.half))
         for part in gl.static_range(len(inputs)):
-            async_copy.async_copy_global_to_shared(
-                inputs[part][0].index(slot), inputs[part][1] + run * RUN, mask=inputs[part][2]
-            )
+            async_copy.async_copy_global_to_shared(inputs[part][0].index(slot), inputs[part][1] + run * RUN)
     async_copy.commit_group()
 
 

@@ -62,8 +62,8 @@ def chunked_recurrence(
         kernel, warps = (kda_prepare_chunks_hopper, 1) if hopper else (kda_prepare_chunks, 8)
         kernel[(records,)](*tensors, *sizes, num_heads, head_dim, decay.lower_bound, num_warps=warps)
     with stage("scan"):
-        # Half a state makes a shorter chain but fetches each chunk twice, so it is for idle multiprocessors.
-        halved = 2 * num_requests * num_heads <= card.multiprocessors
+        # Half a state makes a shorter chain but fetches each chunk twice, so it is for a card with room.
+        halved = max(num_requests, 2) * num_heads <= card.multiprocessors
         rows = 64 if halved else head_dim
         grid = (num_requests * width // rows,)
         arguments = *scratch, v, out, recurrent, cu_seqlens, *requests, num_slots, num_chunks

@@ -37,8 +37,6 @@ from profile_run.kernels.kda.tokens import (
 )
 from profile_run.kernels.stage import stage
 
-TUNE = dict(pdl=0, evict="", regs=168)
-
 
 class Projected(NamedTuple):
     """A layer's projections, in BF16: `beta` is `[tokens, heads]`, the rest `[tokens, heads * head_dim]`."""
@@ -124,9 +122,7 @@ def _launch(
     state = conv, recurrent, drafts and tuple(drafts), *requests, num_slots, conv.stride(0), recurrent.stride(0)
     grid = (requests[0].shape[0] * num_heads,)
     if tokens and head_dim == 128 and card_of(conv.device).hopper:
-        kda_step_hopper[grid](
-            *inputs, *state, shape, TUNE["pdl"], TUNE["evict"], maxnreg=TUNE["regs"], launch_pdl=bool(TUNE["pdl"])
-        )
+        kda_step_hopper[grid](*inputs, *state, shape, maxnreg=168, launch_pdl=True)  # three programs fit at once
     else:
         kda_step[grid](*inputs, *state, shape)
 

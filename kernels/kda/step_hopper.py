@@ -60,16 +60,13 @@ def kda_step_hopper(
     stride_conv,
     stride_pool,
     SHAPE: gl.constexpr,
-    PDL: gl.constexpr,
-    EVICT: gl.constexpr,
 ):
     DIM: gl.constexpr = SHAPE.dim
     DRAFTS: gl.constexpr = SHAPE.drafts
     TOKENS: gl.constexpr = SHAPE.tokens
-    if PDL:
-        gdc_wait()
-    if PDL == 2:
-        gdc_launch_dependents()
+    # Programs may start while the kernel before this one drains, and let the next do likewise.
+    gdc_wait()
+    gdc_launch_dependents()
     request, head = gl.program_id(0) // SHAPE.heads, gl.program_id(0) % SHAPE.heads
     slot, exists, continues = find_slot(slots_ptr, has_state_ptr, request, num_slots)
     channel = gl.arange(0, DIM, _VECTOR)
@@ -125,14 +122,12 @@ def kda_step_hopper(
             else:
                 result = gl.sum(state * keys[None, :], 1)
             if t == 0:
-                gl.store(pool_ptr + block * _ROWS * DIM, state, mask=exists, cache_modifier=EVICT)
+                gl.store(pool_ptr + block * _ROWS * DIM, state, mask=exists, cache_modifier=".cs" if TOKENS > 1 else "")
             results += ((result, gl.sum(state * shared[t][1].load(_ALONG_KEYS)[None, :], 1)),)
         for t in gl.static_range(TOKENS):
             if t > 0:
                 _part(shared[t][2], block).store(results[t][0])
             _part(shared[t][3], block).store(results[t][1])
-    if PDL == 3:
-        gdc_launch_dependents()
 
     for t in gl.static_range(TOKENS):
         decay, k, q, v, beta = vectors[t]
