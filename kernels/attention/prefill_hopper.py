@@ -201,9 +201,8 @@ def _attend(work, SHAPE: gl.constexpr, INDEX: gl.constexpr):
                 scores = hide_keys(scores, key, position - first_key, end_key - first_key, WINDOW, CAUSAL)
             taking = None if selection is None else (chosen >> (end - 1 - step) & 1) != 0
             weights, decay, row_max, _ = softmax_step(scores, scale, row_max, 0.0, taking)
-            sums = sums * gl.convert_layout(decay, gl.SliceLayout(1, sums.type.layout))[:, None] + _sum_in_thread(
-                weights
-            )
+            sums *= gl.convert_layout(decay, gl.SliceLayout(1, sums.type.layout))[:, None]
+            sums += _sum_in_thread(weights)
             p = gl.convert_layout(weights.to(v_ring[0].dtype), WEIGHTS, assert_trivial=True)
             acc *= gl.convert_layout(decay, ROW, assert_trivial=True)[:, None]
             acc = hopper.warpgroup_mma(p, _acquire(v_ring, step), acc)

@@ -21,9 +21,9 @@ class Tiles:
     waves_per_eu: int | None = None  # AMD only
 
 
-# Keyed by architecture and job; "wide" is for heads over 128, and a missing precision
-# falls back on the 16-bit row. The sm_90 rows were
-# measured on an H200. The gfx950 rows are the values that AITER publishes, and have not been run here.
+# Keyed by architecture and job; "wide" is for heads over 128, and a missing precision falls back on the 16-bit row.
+# Hopper's rows for one dtype and heads of 128 were timed on an H200, and its others are what fits in shared memory.
+# The gfx950 rows are the values that AITER publishes, and have not been run here.
 TABLE = {
     ("hopper", "prefill"): Tiles("prefill", 192, 128, 4, 2),
     ("hopper", "prefill-fp8"): Tiles("prefill", 192, 128, 4, 2),
@@ -49,6 +49,7 @@ MAX_SINGLE_LAUNCH_KEYS = 512
 _MAX_SINGLE_LAUNCH_KEYS_WHEN_FULL = 2048
 _MAX_KEYS_PER_SPLIT = 8192  # in decode: longer runs leave the card idle behind the longest request of a ragged batch
 _MAX_SPLITS = 64
+_MAX_WAVES = 8
 
 
 def choose_tiles(card: Card, job: Job, precision: Precision, head_dim: int, *, gluon: bool) -> Tiles:
@@ -65,7 +66,10 @@ def choose_splits(card: Card, tiles: Tiles, programs: int, max_keys: int, *, sin
     full = programs >= 0.9 * card.multiprocessors
     if single_launch and max_keys <= (_MAX_SINGLE_LAUNCH_KEYS_WHEN_FULL if full else MAX_SINGLE_LAUNCH_KEYS):
         return 1
-    splits = max(tiles.programs_per_multiprocessor * card.multiprocessors // programs, 1)
+    wave = tiles.programs_per_multiprocessor * card.multiprocessors
+    splits = max(wave // programs, 1)
     if tiles.rows == 16:
         splits *= cdiv(max_keys, splits * _MAX_KEYS_PER_SPLIT)  # a multiple, so that the last wave is full too
+        # A graph is captured at the longest context, and its short requests pay for every empty split.
+        splits = min(splits, cdiv(_MAX_WAVES * wave, programs))
     return max(min(splits, max_keys // (2 * tiles.keys), _MAX_SPLITS), 1)

@@ -185,6 +185,7 @@ def test_the_tile_table_and_the_single_launch_boundary():
     assert tiles.choose_splits(hopper, decode, 4, boundary) == 1
     assert tiles.choose_splits(hopper, decode, 4, boundary, single_launch=False) > 1
     assert tiles.choose_splits(hopper, decode, 4, boundary + 1) > 1
+    assert tiles.choose_splits(hopper, decode, 1024, 2**20) <= 3
 
 
 @gpu
