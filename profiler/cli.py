@@ -99,12 +99,12 @@ def fusion(
     from .fusion import review_fusions
 
     directory = output or fresh_folder_name("review")
-    sizes = {"tokens": tokens, "batch": batch, "context": context, "layers": layers, "tp": tp, "steps": steps}
+    sizes: dict[str, Any] = {"tokens": tokens, "batch": batch, "context": context, "layers": layers, "steps": steps}
     progress = terminal.progress_lines()
 
     def review(names: list[str], folder: Path) -> "Comparison":
-        options: dict[str, Any] = {"in_turn": each, "repeats": repeats, "backend": backend, "checkpoint": checkpoint}
-        return review_fusions(names, folder, progress=progress, **options | sizes)
+        options: dict[str, Any] = {"in_turn": each, "repeats": repeats, "backend": backend, "progress": progress}
+        return review_fusions(names, folder, tp=tp, checkpoint=checkpoint, **options, **sizes)
 
     if names:
         _show_review(review(names, directory), directory, format)

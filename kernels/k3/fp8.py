@@ -12,6 +12,7 @@ from profile_run.kernels.card import card_of
 from profile_run.kernels.checks import FLOAT32, check_tensor, launch_device
 from profile_run.kernels.kda.gates import BF16
 from profile_run.kernels.ragged import cdiv
+from profile_run.kernels.stage import stage
 
 FP8 = torch.float8_e4m3fn
 BLOCK = 128
@@ -126,6 +127,7 @@ class Fp8Linear(nn.Module):
         for name, tensor in zip(("weight", "scales"), quantize_weight(weight.detach()), strict=True):
             self.register_buffer(name, tensor)
 
+    @stage("fp8_linear")
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         weight, scales = self.weight, self.scales
         outputs, inputs = weight.shape

@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 from dataclasses import FrozenInstanceError, replace
 from pathlib import Path
 
@@ -89,7 +90,8 @@ def test_the_same_tokens_with_the_fusions_on_and_off(device, folder):
     assert generate(Fusions(*[True] * 4)) == generate(Fusions(*[False] * 4))
 
 
-def test_kimi_linear_matches_transformers(device, tmp_path):
+def test_kimi_linear_matches_transformers(device, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fla", None)  # so that the oracle is transformers' own PyTorch code, on the CPU
     transformers = pytest.importorskip("transformers")
     sizes = {name: CONFIG[name] for name in ("hidden_size", "vocab_size", "intermediate_size", "num_attention_heads")}
     sizes |= {"num_hidden_layers": 2, "moe_intermediate_size": 128, "kv_lora_rank": 64, "num_key_value_heads": 2}
@@ -112,8 +114,8 @@ def test_kimi_linear_matches_transformers(device, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(sizes | {"linear_attn_config": layers}))
     model, x = load_model(tmp_path, device), normal(40, 256, device=device)
     with torch.no_grad():
-        expected = theirs.float().to(device)(torch.tensor([TOKENS], device=device), use_cache=False).logits[0].cpu()
-        expected_layer = theirs.model.layers[0].self_attn(x[None].float())[0]
+        expected = theirs.float()(torch.tensor([TOKENS]), use_cache=False).logits[0]
+        expected_layer = theirs.model.layers[0].self_attn(x[None].float().cpu())[0].to(device)
     caches = model.allocate_caches(2, 9)
     assert_close(feed(model, caches, TOKENS, 0, prefill=True)[0], expected, MODEL_ERROR)
     batch = make_kimi_batch([40], [0], [0], device)
