@@ -216,7 +216,7 @@ def test_a_cut_file_is_refused_even_in_a_folder(program, tmp_path, write, share)
     ("content", "cause"),
     [
         (b"", "empty"),
-        (gzip.compress(b""), "empty"),
+        (gzip.compress(b"", mtime=0), "empty"),
         (b"\x89PNG\r\n\x1a\n\x00", "not a trace"),
         (b"name,price\ntea,3\n", "not a trace"),
         (b'{"hidden_size": 6144}', "not a trace"),

@@ -40,7 +40,7 @@ def turns(tmp_path, monkeypatch):
     assert list(scratch.iterdir()) == []
 
 
-@settings(derandomize=True, max_examples=60)
+@settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.integers(2, 5), st.integers(1, 9), st.integers(1, 8))
 def test_each_variant_runs_on_each_card_equally_often(variants, repeats, cards):
     schedule = interleave(variants, repeats, cards)

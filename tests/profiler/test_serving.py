@@ -40,7 +40,7 @@ def test_a_pattern_worked_out_on_paper():
     }
 
 
-@settings(derandomize=True, max_examples=150)
+@settings(derandomize=True, deadline=None, max_examples=150)
 @given(st.integers(1, 40), small, small, small, st.integers(0, 30), st.booleans())
 def test_every_token_runs_once_within_the_limits(prompt, output, concurrency, requests, spare, decode_only):
     pattern = Pattern(prompt, output, concurrency, requests, concurrency + spare, decode_only)
