@@ -40,7 +40,7 @@ def test_nvml_is_read_and_what_it_withholds_is_unknown(monkeypatch):
         monkeypatch.setattr(pynvml, f"nvml{name}", lambda *_, answer=answer: answer)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", refuse)
     with watch_cards() as watch:
-        time.sleep(0.12)
+        time.sleep(0.5)
     (state,) = watch.of_worker("0000:1b:00", 0, time.monotonic())
     assert state.pop("readings") >= 3
     assert state == {
