@@ -59,6 +59,14 @@ def check_tensor(
             dense_stride *= actual[axis]
 
 
+def is_aligned(tensor: torch.Tensor, outer_axes: int = 1) -> bool:
+    """Whether Triton can tell that each step along the outer axes lands on 16 bytes, as Hopper's copies need."""
+    bits = tensor.data_ptr()
+    for stride in tensor.stride()[:outer_axes]:
+        bits |= stride
+    return bits % 16 == 0
+
+
 def check_range(name: str, value: int, low: int, high: int = 2**31 - 1) -> None:
     if not low <= value <= high:
         raise ValueError(f"{name}: expected {low} to {high}, got {value}")

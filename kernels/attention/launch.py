@@ -12,6 +12,7 @@ from profile_run.kernels.attention.prefill_hopper import paged_attention_prefill
 from profile_run.kernels.attention.softmax import Destination
 from profile_run.kernels.attention.tiles import Job, Precision, Tiles, choose_splits, choose_tiles
 from profile_run.kernels.card import card_of
+from profile_run.kernels.checks import is_aligned
 from profile_run.kernels.ragged import cdiv, count_tiles, next_power_of_2
 
 _MAX_DECODE_ROWS = 32  # a request with more (token, head) pairs to a KV head is worth a prefill tile
@@ -40,9 +41,8 @@ def suits_gluon(call: Call) -> bool:
         and page_size % 8 == 0
         and keys[1:] == values[1:]
         and keys.stride_channel == 1
-        and (keys.stride_page | keys.stride_token | keys.stride_head | keys.data.data_ptr() | values.data.data_ptr())
-        % 16
-        == 0
+        and is_aligned(keys.data, outer_axes=3)
+        and is_aligned(values.data, outer_axes=3)
     )
 
 

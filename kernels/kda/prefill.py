@@ -3,7 +3,7 @@
 import torch
 
 from profile_run.kernels.card import card_of
-from profile_run.kernels.checks import INT32, check_tensor, launch_device
+from profile_run.kernels.checks import INT32, check_tensor, is_aligned, launch_device
 from profile_run.kernels.kda.chunks import CHUNK, kda_prepare_chunks
 from profile_run.kernels.kda.chunks_hopper import kda_prepare_chunks_hopper
 from profile_run.kernels.kda.gates import Decay, check_activations
@@ -12,11 +12,6 @@ from profile_run.kernels.kda.scan import kda_scan
 from profile_run.kernels.kda.scan_hopper import kda_scan_hopper
 from profile_run.kernels.ragged import count_tiles
 from profile_run.kernels.stage import stage
-
-
-def _aligned(*tensors: torch.Tensor) -> bool:
-    """Whether Triton can tell that every row starts at a multiple of 16 bytes, which the Hopper kernels need."""
-    return not any(tensor.data_ptr() % 16 or tensor.stride(0) % 16 for tensor in tensors)
 
 
 def chunked_recurrence(
@@ -55,7 +50,7 @@ def chunked_recurrence(
     factors, mixes = q.new_empty(records, 3, chunk, head_dim), q.new_empty(records, 2, chunk, chunk)
     scratch = factors, mixes, recurrent.new_empty(records, head_dim)
     card = card_of(device)
-    hopper = card.hopper and head_dim == 128 and _aligned(q, k, v, f)
+    hopper = card.hopper and head_dim == 128 and all(map(is_aligned, (q, k, v, f)))
     with stage("prepare_chunks"):
         tensors = q, k, f, beta, decay.a_log, decay.dt_bias, cu_seqlens, *scratch
         sizes = num_requests, num_chunks, q.stride(0), k.stride(0), f.stride(0), beta.stride(0)

@@ -18,7 +18,7 @@ from profile_run.kernels.attention.paging import Pages, Queries
 from profile_run.kernels.attention.softmax import LOG2_E, Destination
 from profile_run.kernels.attention.tiles import choose_tiles
 from profile_run.kernels.card import Card, card_of
-from profile_run.kernels.checks import INT32, check_range, check_tensor, launch_device
+from profile_run.kernels.checks import INT32, check_range, check_tensor, is_aligned, launch_device
 from profile_run.kernels.m3.attention_hopper import m3_attention_by_block_hopper, m3_attention_by_token_hopper
 from profile_run.kernels.m3.attention_portable import m3_attention_by_block, m3_attention_by_token
 from profile_run.kernels.m3.batch import Batch
@@ -86,7 +86,7 @@ def sparse_attention(
     if num_tokens == 0:
         return out
     card = card_of(device)
-    aligned = (q.data_ptr() | kv_cache.data_ptr() | kv_cache.stride(0) | kv_cache.stride(1)) % 16 == 0
+    aligned = is_aligned(q, outer_axes=0) and is_aligned(kv_cache, outer_axes=2)
     work = _Work(q, kv_cache, plan.selected, batch, out, card, card.hopper and aligned and q.dtype != torch.float32)
     if plan.k2q is None:
         _by_token(work)

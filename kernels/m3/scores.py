@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 from profile_run.kernels.card import Card, card_of
-from profile_run.kernels.checks import INT32, check_range, check_tensor, launch_device
+from profile_run.kernels.checks import INT32, check_range, check_tensor, is_aligned, launch_device
 from profile_run.kernels.m3.config import BLOCK_SIZE, CACHE_DTYPES, HEAD_DIM
 from profile_run.kernels.m3.score_shares import MIN_SHARE, VARYING, locate_share
 from profile_run.kernels.m3.scores_hopper import m3_block_scores_hopper
@@ -130,8 +130,7 @@ def block_scores(
     sizes = (num_requests, num_blocks, num_splits, num_tokens, index_cache.stride(0), block_table.stride(0))
     arguments = (*tensors, *sizes, num_heads, own_block, short_rows, tiles)
     wide = index_q.dtype == torch.float32
-    aligned = (index_cache.data_ptr() | index_cache.stride(0)) % 16 == 0
-    if card.hopper and aligned and 64 % num_heads == 0 and not wide:
+    if card.hopper and is_aligned(index_cache) and 64 % num_heads == 0 and not wide:
         m3_block_scores_hopper[(groups * num_splits,)](*arguments)
     else:
         m3_block_scores[(groups * num_splits,)](*arguments, num_warps=16 if wide else 4, num_stages=1 if wide else 3)
