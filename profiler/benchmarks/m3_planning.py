@@ -5,9 +5,10 @@ from functools import partial
 
 import torch
 
-from profile_run.kernels.m3 import Batch, block_scores, build_k2q, hand_off, plan_blocks, select_blocks
-from profile_run.kernels.m3.config import BLOCK_SIZE, HEAD_DIM, TOPK
+from profile_run.kernels.m3 import Batch, M3Config, block_scores, build_k2q, hand_off, plan_blocks, select_blocks
+from profile_run.kernels.m3.config import TOPK
 from profile_run.profiler.benchmarks.case import Case, Trial
+from profile_run.profiler.workloads.m3_costs import m3_costs
 from profile_run.profiler.workloads.m3_inputs import index_inputs, shuffled_batch
 
 HEADS = 4
@@ -33,15 +34,15 @@ def _k2q(tokens: int) -> Trial:
     return Trial(lambda: build_k2q(q2k, batch.cu_seqlens_q, batch.cu_seqlens_k, **sizes), bytes=2 * q2k.nbytes)
 
 
-def _plan(query_lens: Sequence[int], seq_lens: Sequence[int], heads: int = HEADS, scores_only: bool = False) -> Trial:
+def _plan(query_lens: Sequence[int], seq_lens: Sequence[int], tp: int = 1, scores_only: bool = False) -> Trial:
+    config = M3Config(tp_size=tp)
     batch = shuffled_batch(query_lens, seq_lens, "cuda")
-    index_q, cache = index_inputs(batch, heads, torch.float8_e4m3fn)
+    index_q, cache = index_inputs(batch, config.num_kv_heads, torch.float8_e4m3fn)
     return Trial(
         partial(block_scores, index_q, cache, batch.block_table, batch.cu_seqlens_q, batch.seq_lens)
         if scores_only
         else partial(plan_blocks, index_q, cache, batch),
-        bytes=index_q.nbytes + cache.nbytes,
-        fp8_flops=2 * heads * HEAD_DIM * BLOCK_SIZE * int((batch.n_valid - 1).sum()),
+        **vars(m3_costs(config, query_lens, seq_lens, 1)["block_scores"]),
     )
 
 
@@ -54,7 +55,7 @@ CASES = [
     Case("k2q-8k", partial(_k2q, 8192)),
     Case("scores-8k", partial(_plan, [8192], [8192], scores_only=True)),
     Case("plan-8k", partial(_plan, [8192], [8192])),
-    Case("plan-8k-tp4", partial(_plan, [8192], [8192], heads=1)),
+    Case("plan-8k-tp4", partial(_plan, [8192], [8192], tp=4)),
     Case("plan-ragged", partial(_plan, _RAGGED, [5 * tokens for tokens in _RAGGED])),
     Case("plan-mixed", partial(_plan, [4096, *[1] * 63], [8192] * 64)),
     Case("plan-128k", partial(_plan, [131072], [131072])),
