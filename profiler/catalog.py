@@ -16,7 +16,7 @@ class Shape:
     context: int  # tokens that each of those requests has, the new one included
     layers: int
     tp: int  # the layers take the shapes of one of this many tensor-parallel ranks
-    steps: int  # recorded in each phase
+    steps: int | None = None  # recorded in each phase; by default, by the length of its step
     checkpoint: str | None = None  # a folder of weights to use instead of random ones
 
 
@@ -67,7 +67,7 @@ WORKLOADS = {
             "m3",
             "MiniMax-M3's sparse attention layers",
             "m3",
-            Shape(tokens=8192, batch=64, context=8192, layers=57, tp=1, steps=5),
+            Shape(tokens=8192, batch=64, context=8192, layers=57, tp=1),
             tp_sizes=(1, 2, 4, 8),
             max_tokens=2**20,
         ),
@@ -75,7 +75,7 @@ WORKLOADS = {
             "qwen3-vl",
             "Qwen3-VL-235B's attention layers in FP8",
             "qwen3_vl",
-            Shape(tokens=8192, batch=32, context=8192, layers=94, tp=1, steps=5),
+            Shape(tokens=8192, batch=32, context=8192, layers=94, tp=1),
             tp_sizes=(1, 2, 4, 8),
             max_tokens=2**18,
         ),

@@ -1,14 +1,20 @@
-"""Running the steps of a request pattern on a layer stack as an engine would: decode as graphs, the rest eagerly."""
+"""Running the steps of a request pattern on a layer stack as an engine would: decode as graphs, the rest eagerly.
 
-from collections.abc import Callable, Sequence
+As under an engine's asynchronous scheduler, the host prepares and launches a step while the one before it runs.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from profile_run.profiler.measuring import as_graph
+from profile_run.profiler.measuring import Runner, as_graph
 from profile_run.profiler.serving import Entry, Pattern, plan_steps, step_phase
 from profile_run.profiler.workloads import Request, Stack, Switches
+
+IN_FLIGHT = 2
 
 
 class Engine:
@@ -16,25 +22,61 @@ class Engine:
 
     def __init__(self, stack: Stack, switches: Switches, pattern: Pattern) -> None:
         self._stack, self._switches, self._pattern = stack, switches, pattern
-        self._graphs: dict[int, tuple[Any, Callable[[], object]]] = {}
-        self.tokens_run = 0
+        self._input_stream = torch.cuda.Stream()  # a copy from the host waits for all that is ahead of it in its stream
+        self._pool = torch.cuda.graph_pool_handle()
         shapes = {(step_phase(pattern, step), *(entry.new for entry in step)): step for step in plan_steps(pattern)}
-        pool = torch.cuda.graph_pool_handle()
-        for (phase, *_), step in shapes.items():
-            if phase == "decode":
-                inputs = stack.prepare([Request(entry.client, 1, pattern.longest) for entry in step])
-                stack.forward(inputs, switches)
-                self._graphs[len(step)] = inputs, as_graph(partial(stack.forward, inputs, switches), pool)
-            self.run(step)
-        self.tokens_run = 0
+        # A running graph's inputs cannot be refreshed, so each step in flight has a graph of its own.
+        self._graphs = {
+            len(step): deque(self._capture(step) for _ in range(IN_FLIGHT))
+            for (phase, *_), step in shapes.items()
+            if phase == "decode"
+        }
+        twice = [step for step in shapes.values() for _ in range(IN_FLIGHT if self._decodes(step) else 1)]
+        deque(self.run(twice), maxlen=0)
 
-    def run(self, step: Sequence[Entry]) -> None:
-        requests = [Request(entry.client, entry.new, entry.length) for entry in step]
-        if step_phase(self._pattern, step) == "decode":
-            inputs, replay = self._graphs[len(step)]
-            self._stack.refresh(inputs, requests)
-            replay()
-        else:
-            self._stack.forward(self._stack.prepare(requests), self._switches)
-        self.tokens_run += sum(request.new_tokens for request in requests)
+    def run(self, steps: Iterable[Sequence[Entry]]) -> Iterator[float]:
+        """For each step, when it ended: in seconds from the start, on the GPU's clock."""
         torch.cuda.synchronize()
+        start = _mark()
+        in_flight: deque[tuple[torch.cuda.Event, Any]] = deque()  # with the inputs, whose memory must not be reused yet
+
+        def finish_oldest() -> float:
+            in_flight[0][0].synchronize()
+            return start.elapsed_time(in_flight.popleft()[0]) / 1e3
+
+        for step in steps:
+            inputs = self._launch(step)
+            in_flight.append((_mark(), inputs))
+            if len(in_flight) == IN_FLIGHT:
+                yield finish_oldest()
+        while in_flight:
+            yield finish_oldest()
+
+    def _launch(self, step: Sequence[Entry]) -> Any:
+        requests = [Request(entry.client, entry.new, entry.length) for entry in step]
+        with torch.cuda.stream(self._input_stream):
+            if self._decodes(step):
+                self._graphs[len(step)].rotate()
+                inputs, forward = self._graphs[len(step)][0]
+                self._stack.refresh(inputs, requests)
+            else:
+                inputs = self._stack.prepare(requests)
+                forward = partial(self._stack.forward, inputs, self._switches)
+        torch.cuda.current_stream().wait_stream(self._input_stream)
+        forward()
+        return inputs
+
+    def _capture(self, step: Sequence[Entry]) -> tuple[Any, Runner]:
+        inputs = self._stack.prepare([Request(entry.client, 1, self._pattern.longest) for entry in step])
+        forward = partial(self._stack.forward, inputs, self._switches)
+        forward()
+        return inputs, as_graph(forward, self._pool)
+
+    def _decodes(self, step: Sequence[Entry]) -> bool:
+        return step_phase(self._pattern, step) == "decode"
+
+
+def _mark() -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event

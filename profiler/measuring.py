@@ -1,23 +1,20 @@
-"""What a worker does with a workload's steps: check them, time them, or run them for a capture tool."""
+"""Running a workload's steps at a set pace: for a capture tool to record, or to time them without one."""
 
+import functools
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from profile_run.kernels.stage import stage
-from profile_run.profiler.benchmarks.ceilings import measure_ceilings
-from profile_run.profiler.catalog import FUSIONS
-from profile_run.profiler.job import Check, Variant
-from profile_run.profiler.parity import check_parity
+from profile_run.profiler.pace import Pace
 from profile_run.profiler.workloads import Step, Switches
 
 WARM_UP_STEPS = 2
-REST_S = 0.2
+
+Runner = Callable[[], object]
 
 
 def warm_up(steps: Mapping[str, Step], switches: Switches) -> None:
@@ -27,70 +24,49 @@ def warm_up(steps: Mapping[str, Step], switches: Switches) -> None:
     torch.cuda.synchronize()
 
 
-def as_graph(run: Callable[[], object], pool: Any = None) -> Callable[[], object]:
+def step_runners(steps: Mapping[str, Step], switches: Switches) -> dict[str, Runner]:
+    """For each phase, what runs one step: eagerly, or as a graph that is captured here."""
+    eager = {phase: functools.partial(step.run, switches) for phase, step in steps.items()}
+    return {phase: as_graph(run) if steps[phase].graph else run for phase, run in eager.items()}
+
+
+def as_graph(run: Runner, pool: Any = None) -> Runner:
+    """`torch.cuda.graph` would empty the allocator's cache, and the next eager step would wait to fill it again."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool):
-        run()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capture_stream()):
+        graph.capture_begin(pool)
+        try:
+            run()
+        finally:
+            graph.capture_end()
     return graph.replay
 
 
-def record_steps(steps: Mapping[str, Step], switches: Switches, count: int) -> None:
-    for phase, run in _phases(steps, switches):
-        for _ in range(count):
+def record_steps(runners: Mapping[str, Runner], paces: Mapping[str, Pace]) -> None:
+    for phase, run in runners.items():
+        for _ in range(paces[phase].steps):
             with stage(phase):
                 run()
             torch.cuda.synchronize()
+            time.sleep(paces[phase].rest_s)
 
 
-def check_variants(steps: Mapping[str, Step], check: Check, count: int) -> list[dict[str, Any]]:
-    """The metadata for each variant's runs."""
-    common: dict[str, Any] = {}
-    if check.timed:
-        common["ceilings"] = asdict(measure_ceilings())  # first, before any steps push the card to its power cap
-        common["costs"] = {
-            phase: {key: asdict(cost) for key, cost in step.costs.items()} for phase, step in steps.items()
-        }
-    metadata = [common | {"parity": _parities(steps, check.variants, number)} for number in range(len(check.variants))]
-    if check.timed:
-        for each, variant in zip(metadata, check.variants, strict=True):
-            each["untraced_ms"] = _time_steps(steps, variant.switches, count)
-    return metadata
-
-
-def _phases(steps: Mapping[str, Step], switches: Switches) -> Iterator[tuple[str, Callable[[], object]]]:
-    """Each phase starts from rest, so that its clock does not depend on where the last one left the power limiter."""
-    for phase, step in steps.items():
-        run: Callable[[], object] = partial(step.run, switches)
-        run = as_graph(run) if step.graph else run
-        time.sleep(REST_S)
-        yield phase, run
-
-
-def _parities(steps: Mapping[str, Step], variants: Sequence[Variant], number: int) -> list[dict[str, Any]]:
-    """A variant against the one before it, and the last against the first too."""
-    after, parities = variants[number], []
-    for before in [variants[other] for other in range(number) if number - other in (1, len(variants) - 1)]:
-        tolerance = max(FUSIONS[name].tolerance for name in after.fusions if name not in before.fusions)
-        parities.append({"against": before.fusions, **check_parity(steps, before.switches, after.switches, tolerance)})
-    return parities
-
-
-def _time_steps(steps: Mapping[str, Step], switches: Switches, count: int) -> dict[str, float]:
-    """Each phase's mean ms on the GPU's clock, from first launch to last kernel's end, as a trace's span is.
-
-    The steps run just as in a recording. Under a power cap the clock swings in a cycle of several steps,
-    and alternating the variants step by step can give one of them all the slow ones.
-    """
-    warm_up(steps, switches)
+def time_step(run: Runner, pace: Pace) -> float:
+    """The mean ms on the GPU's clock, from first launch to last kernel's end, as a trace's span is."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    means = {}
-    for phase, run in _phases(steps, switches):
-        times = []
-        for _ in range(count):
-            start.record()
-            run()
-            end.record()
-            end.synchronize()
-            times.append(start.elapsed_time(end))
-        means[phase] = statistics.fmean(times[steps[phase].graph and count > 1 :])  # a graph's first replay uploads it
-    return means
+    times = []
+    for _ in range(pace.steps):
+        start.record()
+        run()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+        time.sleep(pace.rest_s)
+    return statistics.fmean(times)
+
+
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    """Graphs that share a pool have to be captured on one stream."""
+    return torch.cuda.Stream()

@@ -5,8 +5,7 @@ adds one token, and prompts fill what is left of the token budget in the order i
 """
 
 import statistics
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -70,19 +69,16 @@ def step_phase(pattern: Pattern, step: Sequence[Entry]) -> str:
     return "decode" if generating == len(step) else "mixed" if generating else "prefill"
 
 
-def serve(
-    pattern: Pattern, run_step: Callable[[list[Entry]], object], clock: Callable[[], float] = time.perf_counter
-) -> dict[str, Any]:
-    """Serve the pattern, and return its counts and metrics. `run_step` returns once the step's tokens exist."""
+def serve(pattern: Pattern, run_steps: Callable[[list[list[Entry]]], Iterable[float]]) -> dict[str, Any]:
+    """Serve the pattern, and return its counts and metrics. `run_steps` gives the second at which each step ended."""
     counts = dict.fromkeys(("requests", "input_tokens", "output_tokens"), 0)
     steps = dict.fromkeys(("prefill", "mixed", "decode"), 0)
-    start = now = clock()
-    sent = dict.fromkeys(range(pattern.concurrency), start)
+    sent = dict.fromkeys(range(pattern.concurrency), 0.0)
     first_token: dict[int, float] = {}
     ttft, tpot, latency = [], [], []
-    for step in plan_steps(pattern):
-        run_step(step)
-        now = clock()
+    plan = list(plan_steps(pattern))
+    ends = list(run_steps(plan))
+    for step, now in zip(plan, ends, strict=True):
         steps[step_phase(pattern, step)] += 1
         for request, client, new, length in step:
             if length <= pattern.input_tokens:
@@ -99,9 +95,9 @@ def serve(
                 sent[client] = now
     medians = {"ttft_ms": ttft, "tpot_ms": tpot, "latency_ms": latency}
     metrics = {
-        "duration_s": now - start,
-        "output_tokens_per_s": counts["output_tokens"] / (now - start),
-        "total_tokens_per_s": (counts["input_tokens"] + counts["output_tokens"]) / (now - start),
+        "duration_s": ends[-1],
+        "output_tokens_per_s": counts["output_tokens"] / ends[-1],
+        "total_tokens_per_s": (counts["input_tokens"] + counts["output_tokens"]) / ends[-1],
         **{name: 1e3 * statistics.median(seconds) for name, seconds in medians.items() if seconds},
     }
     return {"counts": counts | {f"{phase}_steps": count for phase, count in steps.items()}, "metrics": metrics}

@@ -1,6 +1,5 @@
 """What a fusion does to throughput and latency, from repeated runs of one request pattern with no profiler."""
 
-import importlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -18,11 +17,10 @@ from profile_run.analysis.verdicts import Sample
 from profile_run.analysis.wording import counted, signed_percent
 
 from .catalog import find_fusions
-from .fusion import Progress, Trial
-from .job import Serve
 from .output import create_folder, write_new_file
 from .schedule import DEFAULT_REPEATS, Turn
 from .serving import Pattern
+from .trial import Progress, Trial
 from .workers import Run
 
 SCOPE = "These are for the layer stack alone, not a full server: no other layers, sampling, tokeniser or network."
@@ -49,9 +47,7 @@ def review_serving(
     """Serve `pattern` without and with the named fusions, and write serving.md and serving.json to `directory`."""
     workload, fusions = find_fusions(names)
     shape = workload.shape(tokens=pattern.step_tokens, batch=pattern.concurrency, context=pattern.longest, **sizes)
-    if not hasattr(importlib.import_module(workload.import_path), "stack"):
-        raise InputError(f"the {workload.name} workload runs only fixed steps, so it cannot serve requests")
-    trial = Trial(workload.name, shape, fusions, False, repeats, progress)
+    trial = Trial(workload, shape, fusions, False, repeats, progress)
     create_folder(directory)
 
     runs: tuple[list[dict[str, Any]], ...] = [], []
@@ -59,7 +55,7 @@ def review_serving(
     def keep(turn: Turn, run: Run, metadata: dict[str, Any]) -> None:
         runs[turn.variant].append(metadata | {key: run.reply[key] for key in ("counts", "metrics")})
 
-    trial.run(lambda variant: Serve(variant, pattern), None, keep)
+    trial.run(pattern, keep)
     review = ServingReview(pattern, *runs)
     warnings = "".join(f"\n\nWarning: {escape_markdown(warning)}" for warning in review.warnings)
     write_new_file(directory / "serving.md", f"{format_table(review.table(), 'markdown')}{warnings}\n")

@@ -27,14 +27,14 @@ class Watch:
         for card, read in self._sensors.items():
             self.readings[card].append((time.monotonic(), read()))
 
-    def of_worker(self, card: str, start: float, end: float) -> list[dict[str, Any]]:
-        """The card of a single process, over the time that it measured."""
+    def of_worker(self, card: str, start: float, end: float, ours: int = 1) -> list[dict[str, Any]]:
+        """The card of a single process, over the time that it measured. `ours` counts it and the idle ones."""
         if card not in self.readings:
             return []
         times, readings = zip(*self.readings[card], strict=True)
         during = [reading for moment, reading in self.readings[card] if start <= moment <= end]
         during = during or [readings[min(range(len(times)), key=lambda index: abs(times[index] - end))]]
-        return [_summary(card, during, shared=any((reading.processes or 0) > 1 for reading in during))]
+        return [_summary(card, during, shared=any((reading.processes or 0) > ours for reading in during))]
 
     def of_program(self) -> list[dict[str, Any]]:
         """The cards that gained a process. Any number may be the program's, so others show only before and after."""

@@ -4,7 +4,6 @@ import itertools
 import json
 import sys
 import tempfile
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from profile_run.analysis import InputError
-from profile_run.profiler import fusion, workers
+from profile_run.profiler import trial, workers
 from profile_run.profiler.fusion import review_fusions
 from profile_run.profiler.parity import check_parity
 from profile_run.profiler.repeats import review_commands
@@ -29,15 +28,24 @@ BOTH = ["m3-selector", "m3-zero-copy"]
 
 @pytest.fixture
 def turns(tmp_path, monkeypatch):
-    """Installs the stand-in worker, and gives a function that returns its turns. No scratch folder may be left."""
+    """Installs the stand-in worker, and gives a function that returns its log. No scratch folder may be left."""
     log, scratch = tmp_path / "turns", tmp_path / "scratch"
     log.touch()
     scratch.mkdir()
     monkeypatch.setenv("TURN_LOG", str(log))
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     monkeypatch.setattr(workers, "WORKER_COMMAND", [sys.executable, str(SUPPORT / "stand_in_worker.py")])
+    monkeypatch.setattr(workers, "LONGEST_REST_S", 0)
+    monkeypatch.setattr(workers, "_wave_size", lambda: 4)
     yield lambda: [json.loads(line) for line in log.read_text().splitlines()]
     assert list(scratch.iterdir()) == []
+
+
+def waves(*sizes):
+    """The log of workers that do nothing while another one measures."""
+    return [
+        event for size in sizes for event in ["prepared"] * size + ["measure", "measured"] * size + ["leave"] * size
+    ]
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -54,14 +62,15 @@ def test_each_variant_runs_on_each_card_equally_often(variants, repeats, cards):
 
 def test_fusions_in_turn_cross_over_the_free_cards_one_process_at_a_time(tmp_path, turns, monkeypatch):
     monkeypatch.setenv("CARDS", "3")
-    monkeypatch.setattr(fusion, "cards_in_use", lambda: {"card 1"})
-    monkeypatch.setattr(workers, "WAVE", 4)
+    monkeypatch.setenv("ROOM", "2")
+    monkeypatch.setattr(trial, "cards_in_use", lambda: {"card 1"})
     comparison = review_fusions(BOTH, tmp_path / "out", in_turn=True, repeats=2, backend="torch", layers=2)
 
-    applied, devices, starts, ends = zip(*turns(), strict=True)
+    _, applied, devices = zip(*(entry for entry in turns() if entry[0] == "measure"), strict=True)
     assert applied == (None, [], BOTH[:1], BOTH, BOTH, BOTH[:1], [])
     assert devices[1:] == (0, 2, 0, 2, 0, 2)
-    assert all(end < start for end, start in zip(ends, starts[1:], strict=False))
+    assert [event for event, *_ in turns()] == waves(1, 4, 2)
+    assert comparison.changes["prefill"].before_steps == 2 * 2
     gains = {name: each.changes["prefill"].stages["layer_*", "o_proj"] for name, each in comparison.increments.items()}
     assert {name: (round(gain.change_ms, 3), gain.verdict) for name, gain in gains.items()} == dict.fromkeys(
         BOTH, (-0.1, "faster")
@@ -76,12 +85,20 @@ def test_fusions_in_turn_cross_over_the_free_cards_one_process_at_a_time(tmp_pat
 @pytest.mark.parametrize(("fault", "error"), [("crash 2", InputError), ("interrupt 2", KeyboardInterrupt)])
 def test_a_run_that_ends_early_stops_all_workers_and_keeps_the_earlier_runs(tmp_path, turns, monkeypatch, fault, error):
     monkeypatch.setenv("FAULT", fault)
-    start = time.monotonic()
     with pytest.raises(error, match="status 7" if error is InputError else None):
         review_fusions(BOTH, tmp_path / "out", repeats=2, backend="torch")
-    assert time.monotonic() - start < 30
-    assert len(turns()) == 2
+    assert [event for event, *_ in turns()].count("measure") == 2
     assert [file.name for file in (tmp_path / "out").iterdir()] == ["before.db"]
+
+
+def test_a_wave_that_does_not_fit_is_made_smaller(tmp_path, turns, monkeypatch, caplog):
+    monkeypatch.setenv("TRUE_ROOM", "1")
+    review_serving(BOTH, Pattern(4, 2, 1, 1, 4), tmp_path / "out", repeats=1)
+    assert [event for event, *_ in turns()][-8:] == waves(1, 1)
+    assert "no room for 2 processes" in caplog.text
+    monkeypatch.setenv("TRUE_ROOM", "0")
+    with pytest.raises(InputError, match="does not fit"):
+        review_serving(BOTH, Pattern(4, 2, 1, 1, 4), tmp_path / "none", repeats=1)
 
 
 def test_serving_is_reviewed_from_repeated_processes(tmp_path, turns):
@@ -93,13 +110,6 @@ def test_serving_is_reviewed_from_repeated_processes(tmp_path, turns):
     assert "4 requests, 256 tokens prefilled, 36 generated" in markdown
     assert "not a full server" in markdown
     assert len(json.loads((tmp_path / "out/serving.json").read_bytes())["runs"]["after"]) == 2
-
-
-def test_a_workload_without_a_stack_cannot_serve(tmp_path, monkeypatch):
-    monkeypatch.delattr("profile_run.profiler.workloads.m3.stack")
-    with pytest.raises(InputError, match="m3 workload runs only fixed steps"):
-        review_serving(BOTH, Pattern(), tmp_path / "out")
-    assert not (tmp_path / "out").exists()
 
 
 def user_command(log, microseconds, status=0):

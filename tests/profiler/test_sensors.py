@@ -73,12 +73,12 @@ def test_amd_smi_is_read(monkeypatch):
         assert sensors["0000:c1:00"]() == Reading(2100, None, 61, 550, frozenset(["power cap"]), 1)
 
 
-@pytest.mark.parametrize(("others", "shared"), [(0, False), (1, True)])
-def test_a_worker_answers_only_for_the_time_that_it_measured(others, shared):
+@pytest.mark.parametrize(("others", "ours", "shared"), [(0, 1, False), (1, 1, True), (7, 8, False), (8, 8, True)])
+def test_a_worker_answers_only_for_the_time_that_it_measured(others, ours, shared):
     watch = watched(
         a=[reading(2, 345, ["heat"]), reading(1, 1900), reading(1 + others, 1700, ["power cap"]), reading(0)]
     )
-    (state,) = watch.of_worker("a", 1, 2)
+    (state,) = watch.of_worker("a", 1, 2, ours)
     assert (state["sm_mhz"], state["throttling"], state["shared"]) == (1800, {"power cap": 0.5}, shared)
 
 

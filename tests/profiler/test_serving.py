@@ -1,6 +1,7 @@
-import itertools
+import contextlib
 from collections import Counter
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ small = st.integers(1, 9)
 
 def served(pattern):
     """Each step takes a second."""
-    return serve(pattern, lambda step: None, itertools.count().__next__)
+    return serve(pattern, lambda steps: range(1, len(steps) + 1))
 
 
 def test_a_pattern_worked_out_on_paper():
@@ -60,24 +61,43 @@ def test_every_token_runs_once_within_the_limits(prompt, output, concurrency, re
     assert counts["input_tokens"] == (0 if decode_only else requests * prompt)
 
 
-def test_decode_replays_a_graph_on_refreshed_inputs_and_the_rest_is_eager(monkeypatch):
+def test_the_engine_launches_a_step_ahead_and_leaves_a_running_steps_inputs_alone(monkeypatch):
     @dataclass
     class Inputs:
         requests: torch.Tensor
 
-    seen, captures = [], []
-    stack = Stack(lambda r: Inputs(torch.tensor(r)), lambda inputs, _: seen.append(inputs.requests.tolist()), dict)
-    monkeypatch.setattr(engine, "as_graph", lambda run, pool: captures.append(run) or run)
-    for name in ("synchronize", "graph_pool_handle"):
-        monkeypatch.setattr(torch.cuda, name, lambda: None)
-    pattern = Pattern(6, 5, 2, 3, 4)
-    ready = engine.Engine(stack, {}, pattern)
-    assert len(captures) == 2
+    queued, ran, depths, captures = [], [], [], []
 
-    seen.clear()
-    serve(pattern, ready.run)
-    assert seen == [[list(entry[1:]) for entry in step] for step in plan_steps(pattern)]
-    assert (len(captures), ready.tokens_run) == (2, 3 * (6 + 4))
+    class Event:
+        """A GPU that runs a step only when it is waited for, on what its inputs hold by then."""
+
+        def __init__(self, enable_timing=False):
+            self.record()
+
+        def record(self):
+            self.steps = len(ran) + len(queued)
+
+        def synchronize(self):
+            depths.append(len(queued))
+            while len(ran) < self.steps:
+                ran.append(queued.pop(0).requests.tolist())
+
+        def elapsed_time(self, end):
+            return 1e3 * (end.steps - self.steps)
+
+    cuda = mock.Mock(Event=Event, stream=contextlib.nullcontext, synchronize=lambda: Event().synchronize())
+    monkeypatch.setattr(engine, "torch", mock.Mock(cuda=cuda))
+    monkeypatch.setattr(engine, "as_graph", lambda run, pool: captures.append(run) or run)
+    pattern = Pattern(6, 5, 2, 3, 4)
+    plan = list(plan_steps(pattern))
+    stack = Stack(lambda requests: Inputs(torch.tensor(requests)), lambda inputs, _: queued.append(inputs), dict)
+    ready = engine.Engine(stack, {}, pattern)
+
+    ran.clear()
+    assert serve(pattern, ready.run) == served(pattern)
+    assert ran == [[list(entry[1:]) for entry in step] for step in plan]
+    assert depths[-len(plan) :] == [2] * (len(plan) - 1) + [1]
+    assert len(captures) == 2 * 2
 
 
 def test_runs_that_did_other_work_are_refused():
