@@ -26,7 +26,7 @@ def describe_gpu() -> dict[str, Any]:
         "driver": driver[0] if driver else "unknown",
         "versions": {
             "python": platform.python_version(),
-            "torch": torch.__version__,
+            "torch": str(torch.__version__),
             "triton": triton.__version__,
             "rocm" if torch.version.hip else "cuda": torch.version.hip or torch.version.cuda,
             "profile-run": importlib.metadata.version("profile-run"),
