@@ -20,35 +20,28 @@ def launch_device(name: str, tensor: torch.Tensor) -> torch.device:
     return device
 
 
-def _fits(actual: torch.Size, shape: Sequence[int | str]) -> bool:
-    if len(actual) != len(shape):
-        return False
-    for axis, size in enumerate(shape):  # noqa: SIM110 (a generator would double the cost of a check)
-        if type(size) is not str and size != actual[axis]:
-            return False
-    return True
-
-
 def check_tensor(
     name: str,
     tensor: torch.Tensor,
     shape: Sequence[int | str],
     dtypes: Sequence[torch.dtype],
-    device: torch.device,
+    device: torch.device | None = None,
     *,
     dense_axes: int = 0,
 ) -> None:
-    """Check one argument. A string in `shape` names an axis of any size.
+    """Check one argument. A string in `shape` names an axis of any size. `@operator` checks the devices of its own.
 
     The last `dense_axes` axes must be contiguous. Launchers never copy an argument to mend its layout, because the
     hidden copy would distort a profile.
     """
     actual = tensor.shape
-    if actual != shape and not _fits(actual, shape):
+    if len(actual) != len(shape) or any(
+        not isinstance(size, str) and size != given for size, given in zip(shape, actual, strict=True)
+    ):
         raise ValueError(f"{name}: expected shape [{', '.join(map(str, shape))}], got {list(actual)}")
     if tensor.dtype not in dtypes:
         raise ValueError(f"{name}: expected dtype {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
-    if tensor.device != device:
+    if device is not None and tensor.device != device:
         raise ValueError(f"{name}: expected device {device}, got {tensor.device}")
     if dense_axes and not tensor.is_contiguous():
         dense_stride = 1

@@ -7,6 +7,7 @@ from typing import ParamSpec, TypeVar
 import nvtx
 import torch
 from torch.autograd import profiler as torch_profiler
+from torch.compiler import is_dynamo_compiling
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -26,6 +27,7 @@ class stage:
 
     Emits an NVTX range (ROCTx on ROCm), and a `record_function` range while the PyTorch profiler runs. Stages nest.
     A decorated function may recurse and run on several threads; a `with` block takes a `stage(...)` of its own.
+    `torch.compile` leaves out the stages of the code that it traces, except those of our kernels.
     """
 
     __slots__ = ("_record", "name")
@@ -35,6 +37,8 @@ class stage:
         self._record: torch_profiler.record_function | None = None
 
     def __enter__(self) -> None:
+        if is_dynamo_compiling():
+            return
         if _tool_attached:
             _push(self.name)
         if torch_profiler._is_profiler_enabled:
@@ -42,6 +46,8 @@ class stage:
             self._record.__enter__()
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if is_dynamo_compiling():
+            return
         if self._record is not None:
             self._record.__exit__(None, None, None)
             self._record = None
@@ -53,7 +59,7 @@ class stage:
 
         @functools.wraps(function)
         def staged(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            if not (_tool_attached or torch_profiler._is_profiler_enabled):
+            if is_dynamo_compiling() or not (_tool_attached or torch_profiler._is_profiler_enabled):
                 return function(*args, **kwargs)
             with stage(name):
                 return function(*args, **kwargs)

@@ -17,6 +17,12 @@ if not HAS_GPU:
     interpreter_floats.install()
     interpreter_speed.install()
 
+import operator_guard  # noqa: E402 (Triton reads TRITON_INTERPRET when it is imported)
+
+from profile_run.kernels.operator import recipe_for  # noqa: E402
+
+operator_guard.install()
+
 
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -27,4 +33,5 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def device():
     torch.manual_seed(0)
+    recipe_for.cache_clear()  # a test may have patched what chooses the tiles
     return "cuda" if HAS_GPU else "cpu"

@@ -75,9 +75,9 @@ def attend_one_token(
     start,
     end,
     to,
+    partials,
     token,
     first_head,
-    split,
     HEAD_DIM: gl.constexpr,
     KEYS: gl.constexpr,
     STAGES: gl.constexpr,
@@ -153,7 +153,7 @@ def attend_one_token(
     row = gl.arange(0, ROWS, ROW)
     top, row_sum = gl.convert_layout(top, ROW), gl.convert_layout(gl.sum(row_sum * share, 0), ROW)
     channel = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, gl.SliceLayout(0, MERGE)))[None, :]
-    store_rows(to, acc, top, row_sum, token, first_head + row, split, row < num_heads, channel, HEAD_DIM)
+    store_rows(to, partials, (acc, top, row_sum), token, first_head + row, row < num_heads, channel, HEAD_DIM)
 
 
 @gluon.jit
@@ -172,6 +172,7 @@ def paged_attention_decode(
     keys,
     values,
     to,
+    partials,
     table_ptr,
     seq_lens_ptr,
     num_splits,
@@ -209,9 +210,9 @@ def paged_attention_decode(
         start,
         end,
         to,
-        token if to.maxima is None else request,
+        partials,
+        token if num_splits == 1 else request,
         first_head,
-        gl.program_id(1),
         HEAD_DIM,
         KEYS,
         STAGES,

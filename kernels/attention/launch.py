@@ -11,8 +11,8 @@ from profile_run.kernels.attention.portable import Biases, paged_attention
 from profile_run.kernels.attention.prefill_hopper import paged_attention_prefill
 from profile_run.kernels.attention.softmax import Destination
 from profile_run.kernels.attention.tiles import Job, Precision, Tiles, choose_splits, choose_tiles
-from profile_run.kernels.card import card_of
 from profile_run.kernels.checks import is_aligned
+from profile_run.kernels.operator import launch, target_card
 from profile_run.kernels.ragged import cdiv, count_tiles, next_power_of_2
 
 _MAX_DECODE_ROWS = 32  # a request with more (token, head) pairs to a KV head is worth a prefill tile
@@ -56,61 +56,61 @@ def attend(call: Call, max_queries: int, max_keys: int, *, fp8_config: bool, sin
     num_tokens, num_heads, head_dim = call.queries.q.shape
     num_requests, num_kv_heads = call.block_table.shape[0], call.keys.data.shape[2]
     group = num_heads // num_kv_heads
-    card = card_of(call.queries.q.device)
+    card = target_card()
     gluon = card.hopper and suits_gluon(call)
     if call.window:
         max_keys = min(max_keys, call.window + max_queries)
 
-    # On Hopper the requests of one token have a kernel of their own, also in a mixed batch. It goes second, because
-    # the prefill kernel's merge writes to every token.
-    decodes = gluon and (max_queries == 1 or num_tokens < num_requests * max_queries)
-    if not decodes or max_queries > 1:
-        job: Job = "prefill" if gluon or max_queries * group > _MAX_DECODE_ROWS else "decode"
-        tiles = choose_tiles(card, job, precision_of(call, fp8_config), head_dim, gluon=gluon)
-        programs = max(cdiv(num_tokens * group, tiles.rows), 1 if decodes else num_requests) * num_kv_heads
-        num_splits = choose_splits(card, tiles, programs, max_keys, single_launch=single_launch)
-        launch(call, tiles, num_splits, min_tokens=2 if decodes else 1)
-    if decodes:
-        tiles = choose_tiles(card, "decode", "-fp8" if precision_of(call) else "", head_dim, gluon=True)
-        programs = num_requests * num_kv_heads * cdiv(group, tiles.rows)
-        launch(call, tiles, choose_splits(card, tiles, programs, max_keys, single_launch=single_launch))
+    if gluon:
+        # The requests of one token have a kernel of their own, also in a mixed batch.
+        prefills, decodes = max_queries > 1, max_queries == 1 or num_tokens < num_requests * max_queries
+    else:
+        prefills = max_queries * group > _MAX_DECODE_ROWS
+        decodes = not prefills
+    # Decode goes second, because the prefill kernel's merge writes to every token.
+    jobs: dict[Job, bool] = {"prefill": prefills, "decode": decodes}
+    for job, wanted in jobs.items():
+        if not wanted and max_queries == 1:
+            continue
+        if gluon and job == "decode":
+            tiles = choose_tiles(card, job, "-fp8" if precision_of(call) else "", head_dim, gluon=True)
+            programs = num_requests * cdiv(group, tiles.rows)
+        else:
+            tiles = choose_tiles(card, job, precision_of(call, fp8_config), head_dim, gluon=gluon)
+            programs = max(cdiv(num_tokens * group, tiles.rows), 1 if gluon and decodes else num_requests)
+        splits = choose_splits(card, tiles, programs * num_kv_heads, max_keys, single_launch=single_launch)
+        launch_tiles(call, tiles, splits if wanted else 0, min_tokens=2 if decodes else 1)
 
 
-def launch(call: Call, tiles: Tiles, num_splits: int, *, min_tokens: int = 1, selection: tuple | None = None) -> None:
-    """One kernel, and the merge of its splits. The two options are those of `paged_attention_prefill`."""
+def launch_tiles(
+    call: Call, tiles: Tiles, num_splits: int, *, min_tokens: int = 1, selection: tuple | None = None
+) -> None:
+    """One kernel and the merge of its splits; no splits only compiles. The options are `paged_attention_prefill`'s."""
     num_tokens, num_heads, head_dim = call.queries.q.shape
     _, page_size, num_kv_heads, _ = call.keys.data.shape
     num_requests = call.block_table.shape[0]
     group = num_heads // num_kv_heads
     by_request = tiles.kernel == "decode"
-    to = call.to
-    if num_splits > 1:
-        rows = num_requests if by_request else num_tokens
-        to = allocate_partials(rows, num_splits, num_heads, head_dim, torch.float32, to.out.device)
+    partials = allocate_partials(call.to.out, num_requests if by_request else num_tokens, num_splits)
 
-    tensors = (call.queries, call.keys, call.values, to, call.block_table, call.seq_lens)
+    tensors = (call.queries, call.keys, call.values, call.to, partials, call.block_table, call.seq_lens)
     shape = (num_splits, call.block_table.stride(0), num_kv_heads, group, head_dim, page_size, call.window)
     if by_request:
         grid = (num_requests * num_kv_heads * cdiv(group, tiles.rows), num_splits)
-        paged_attention_decode[grid](*tensors, *shape, tiles.keys // tiles.warps, tiles.stages, num_warps=tiles.warps)
+        ring = (tiles.keys // tiles.warps, tiles.stages)
+        launch(paged_attention_decode, grid, *tensors, *shape, *ring, num_warps=tiles.warps)
     else:
         grid = (count_tiles(num_tokens * group, num_requests, tiles.rows) * num_kv_heads, num_splits)
         arguments = (*tensors, num_requests, *shape, call.causal, call.unmasked_tiles, tiles.rows, tiles.keys)
         if tiles.kernel == "prefill":
             registers = 512 // (tiles.rows // 64 + 1) // 8 * 8  # the warpgroups then trade them among themselves
             ring = (tiles.stages, call.keys.stride_token)
-            paged_attention_prefill[grid](*arguments, *ring, min_tokens, selection, maxnreg=registers)
+            launch(paged_attention_prefill, grid, *arguments, *ring, min_tokens, selection, maxnreg=registers)
         else:
-            options = {} if tiles.waves_per_eu is None else {"waves_per_eu": tiles.waves_per_eu}
+            options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+            if tiles.waves_per_eu is not None:
+                options["waves_per_eu"] = tiles.waves_per_eu
             channels = max(next_power_of_2(head_dim), 32)
-            paged_attention[grid](
-                *arguments,
-                channels,
-                call.biases,
-                call.biases is not None,
-                num_warps=tiles.warps,
-                num_stages=tiles.stages,
-                **options,
-            )
-    if num_splits > 1:
-        merge_partials(to, call.to, cu_seqlens_q=call.queries.cu_seqlens, by_request=by_request)
+            launch(paged_attention, grid, *arguments, channels, call.biases, call.biases is not None, **options)
+    if selection is None:
+        merge_partials(partials, call.to, cu_seqlens_q=call.queries.cu_seqlens, by_request=by_request)

@@ -4,7 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from profile_run.kernels.attention.softmax import Destination, softmax_step, store_rows
+from profile_run.kernels.attention.softmax import Destination, Partials, softmax_step, store_output
+from profile_run.kernels.operator import launch
 from profile_run.kernels.ragged import cdiv, next_power_of_2
 
 _SPLITS_PER_PASS = tl.constexpr(16)
@@ -55,26 +56,19 @@ def attention_merge(
         weights, decay, row_max, _ = softmax_step(maxima, 1.0, row_max, row_sum)
         row_sum = row_sum * decay + tl.sum(weights * sums, 1)
         acc = acc * decay[:, None] + tl.sum(weights[:, :, None] * partials.to(tl.float32), 1)
-    store_rows(to, acc, row_max, row_sum, token, head, 0, live, channel, HEAD_DIM)
+    store_output(to, (acc, row_max, row_sum), token, head, live, channel, HEAD_DIM)
 
 
-def allocate_partials(
-    tokens: int, splits: int, heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
-) -> Destination:
-    """Room for `[tokens, splits, heads]` rows with their maxima and sums."""
-    partials = torch.empty((tokens, splits, heads, head_dim), dtype=dtype, device=device)
-    maxima, sums = (torch.empty((tokens, splits, heads), dtype=torch.float32, device=device) for _ in range(2))
-    return Destination(partials, splits * heads * head_dim, head_dim, heads * head_dim, maxima, sums)
-
-
-def mark_unwritten(partials: Destination) -> None:
-    """For kernels that write only some of the rows; merge those `has_gaps`."""
-    assert partials.maxima is not None
-    partials.maxima.fill_(-torch.inf)
+def allocate_partials(out: torch.Tensor, tokens: int, splits: int, dtype: torch.dtype = torch.float32) -> Partials:
+    """Room for the splits of that many tokens of `out`: none if there is only one split."""
+    _, heads, head_dim = out.shape
+    shape = (tokens if splits > 1 else 0, splits, heads)
+    maxima, sums = (out.new_empty(shape, dtype=torch.float32) for _ in range(2))
+    return Partials(out.new_empty((*shape, head_dim), dtype=dtype), maxima, sums, heads)
 
 
 def merge_partials(
-    partials: Destination,
+    partials: Partials,
     to: Destination,
     *,
     has_gaps: bool = False,
@@ -84,13 +78,13 @@ def merge_partials(
     """With `has_gaps`, rows whose maximum is −inf were never written and are not read.
 
     With `cu_seqlens_q`, tokens past the last request are left alone. With `by_request` too, the partials are a
-    request's, not a token's, and only the requests of one token are merged.
+    request's, not a token's, and only the requests of one token are merged. Without tokens, this only compiles.
     """
-    tokens, splits, heads, head_dim = partials.out.shape
+    tokens, splits, heads, head_dim = partials.acc.shape
     channels = next_power_of_2(head_dim)
-    rows = max(_BYTES_PER_SPLIT // (channels * partials.out.element_size()), 1)
+    rows = max(_BYTES_PER_SPLIT // (channels * partials.acc.element_size()), 1)
     num_requests = 0 if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
     sizes = (tokens * heads, splits, num_requests, heads, head_dim, channels, rows)
-    attention_merge[(cdiv(tokens * heads, rows),)](
-        partials.out, partials.maxima, partials.sums, cu_seqlens_q, to, *sizes, has_gaps, by_request
+    launch(
+        attention_merge, (cdiv(tokens * heads, rows),), *partials[:3], cu_seqlens_q, to, *sizes, has_gaps, by_request
     )

@@ -55,6 +55,7 @@ def paged_attention(
     keys,
     values,
     to,
+    partials,
     table_ptr,
     seq_lens_ptr,
     num_requests,
@@ -114,4 +115,4 @@ def paged_attention(
             weights, decay, row_max, row_sum = softmax_step(scores, 1.0 if BIASED else scale, row_max, row_sum)
             v = _load_pages(values, page, key % PAGE_SIZE, kv_head, channel, mask)
             acc = weigh_values(weights, v, acc * decay[:, None])
-    store_rows(to, acc, row_max, row_sum, first_token + query, head, tl.program_id(1), live, channel, HEAD_DIM)
+    store_rows(to, partials, (acc, row_max, row_sum), first_token + query, head, live, channel, HEAD_DIM)

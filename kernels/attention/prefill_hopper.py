@@ -138,7 +138,7 @@ def _sum_in_thread(weights):
 
 @gluon.jit
 def _consume(work, SHAPE: gl.constexpr, INDEX: gl.constexpr):
-    rings, rows, bounds = work[0], work[5], work[7]
+    rings, rows, bounds = work[0], work[6], work[8]
     if INDEX == 0 or rows[2] + INDEX * ROWS < rows[3]:
         _attend(work, SHAPE, INDEX)
     else:
@@ -151,7 +151,7 @@ def _consume(work, SHAPE: gl.constexpr, INDEX: gl.constexpr):
 
 @gluon.jit
 def _attend(work, SHAPE: gl.constexpr, INDEX: gl.constexpr):
-    rings, q_tiles, queries, to, selection, rows, end_key, bounds = work
+    rings, q_tiles, queries, to, partials, selection, rows, end_key, bounds = work
     GROUP: gl.constexpr = SHAPE[0]
     WINDOW: gl.constexpr = SHAPE[1]
     CAUSAL: gl.constexpr = SHAPE[2]
@@ -212,15 +212,16 @@ def _attend(work, SHAPE: gl.constexpr, INDEX: gl.constexpr):
     row_max, row_sum = gl.convert_layout(row_max, ROW), gl.convert_layout(gl.sum(sums, 1), ROW)
     token, head = first_token + row // GROUP, kv_head * GROUP + row % GROUP
     channel = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, OUTPUT))[None, :]
-    store_rows(to, acc, row_max, row_sum, token, head, gl.program_id(1), row < num_rows, channel, HEAD_DIM)
+    store_rows(to, partials, (acc, row_max, row_sum), token, head, row < num_rows, channel, HEAD_DIM)
 
 
-@gluon.jit(do_not_specialize=VARYING)
+@gluon.jit(do_not_specialize=(*VARYING, "min_tokens"))
 def paged_attention_prefill(
     queries,
     keys,
     values,
     to,
+    partials,
     table_ptr,
     seq_lens_ptr,
     num_requests,
@@ -237,10 +238,10 @@ def paged_attention_prefill(
     TILE: gl.constexpr,
     STAGES: gl.constexpr,
     STRIDE_TOKEN: gl.constexpr,
-    MIN_TOKENS: gl.constexpr,
+    min_tokens,
     selection,
 ):
-    """Serves the requests of at least `MIN_TOKENS` tokens and leaves the others.
+    """Serves the requests of at least `min_tokens` tokens and leaves the others.
 
     A `selection` is `(ids, stride_token, stride_head, end_position)`, where `ids[token, KV head]` lists the 16 tiles,
     out of the first 64, that a token attends to. Tokens from `end_position` on are left too.
@@ -251,7 +252,7 @@ def paged_attention_prefill(
     )
     if selection is not None:
         num_rows = gl.minimum(num_rows, (selection[3] - context) * GROUP)
-    if first_row >= num_rows or num_rows < MIN_TOKENS * GROUP:
+    if first_row >= num_rows or num_rows < min_tokens * GROUP:
         return
     seen, bounds = locate_keys(
         first_row, num_rows, context, num_splits, GROUP, PROGRAM_ROWS, TILE, WINDOW, CAUSAL, UNMASKED_TILES
@@ -268,7 +269,8 @@ def paged_attention_prefill(
     k_ptr = keys.data + kv_head.to(gl.int64) * keys.stride_head
     v_ptr = values.data + kv_head.to(gl.int64) * values.stride_head
     table_ptr += request.to(gl.int64) * stride_table
-    work = rings, q_tiles, queries, to, selection, (kv_head, first_token, first_row, num_rows, context), seen[1], bounds
+    rows = kv_head, first_token, first_row, num_rows, context
+    work = rings, q_tiles, queries, to, partials, selection, rows, seen[1], bounds
     cache = k_ptr, v_ptr, table_ptr, keys.stride_page
     SHAPE: gl.constexpr = (GROUP, WINDOW, CAUSAL)
     if CONSUMERS == 3:

@@ -14,17 +14,23 @@ FP8_MAX = tl.constexpr(448.0)
 
 
 class Destination(NamedTuple):
-    """Where a kernel's rows go: the output, or with `maxima` the unnormalised results of one split of the keys."""
+    """The output, and what its rows still need."""
 
     out: torch.Tensor
     stride_token: int
     stride_head: int
-    stride_split: int = 0
-    maxima: torch.Tensor | None = None  # laid out like `out` without its last axis, as are the sums
-    sums: torch.Tensor | None = None
     sinks: torch.Tensor | None = None
     v_descale: torch.Tensor | None = None
     output_scale: torch.Tensor | None = None
+
+
+class Partials(NamedTuple):
+    """The unnormalised results of each split of the keys."""
+
+    acc: torch.Tensor  # [tokens, splits, heads, head_dim]
+    maxima: torch.Tensor  # [tokens, splits, heads]
+    sums: torch.Tensor
+    num_heads: int
 
 
 @triton.jit
@@ -64,13 +70,32 @@ def _normalise(to, acc, row_max, row_sum, head, live):
 
 
 @triton.jit
-def store_rows(to, acc, row_max, row_sum, token, head, split, live, channel, HEAD_DIM: tl.constexpr):
-    """Store the `live` rows of `acc[rows, channels]`."""
-    row = token.to(tl.int64) * to.stride_token + head.to(tl.int64) * to.stride_head + split * to.stride_split
-    if to.maxima is None:
-        acc = _normalise(to, acc, row_max, row_sum, head, live)
-    else:
-        tl.store(to.maxima + row.to(tl.uint64) // HEAD_DIM, row_max, mask=live)
-        tl.store(to.sums + row.to(tl.uint64) // HEAD_DIM, row_sum, mask=live)
+def _store(rows_ptr, acc, live, channel, HEAD_DIM: tl.constexpr):
     mask = live[:, None] if channel.shape[1] == HEAD_DIM else live[:, None] & (channel < HEAD_DIM)
-    tl.store(to.out + row[:, None] + channel, acc.to(to.out.dtype.element_ty), mask)
+    tl.store(rows_ptr[:, None] + channel, acc.to(rows_ptr.dtype.element_ty), mask)
+
+
+@triton.jit
+def store_output(to, rows, token, head, live, channel, HEAD_DIM: tl.constexpr):
+    """Store the `live` ones of `rows`, which is `(acc[rows, channels], row_max, row_sum)`."""
+    acc, row_max, row_sum = rows
+    offset = token.to(tl.int64) * to.stride_token + head.to(tl.int64) * to.stride_head
+    _store(to.out + offset, _normalise(to, acc, row_max, row_sum, head, live), live, channel, HEAD_DIM)
+
+
+@triton.jit
+def store_partials(partials, rows, token, head, live, channel, split, num_splits, HEAD_DIM: tl.constexpr):
+    acc, row_max, row_sum = rows
+    row = (token * num_splits + split).to(tl.int64) * partials.num_heads + head
+    tl.store(partials.maxima + row, row_max, mask=live)
+    tl.store(partials.sums + row, row_sum, mask=live)
+    _store(partials.acc + row * HEAD_DIM, acc, live, channel, HEAD_DIM)
+
+
+@triton.jit
+def store_rows(to, partials, rows, token, head, live, channel, HEAD_DIM: tl.constexpr):
+    """For a kernel whose grid's second axis is the splits of the keys. One split needs no merge."""
+    if tl.num_programs(1) == 1:
+        store_output(to, rows, token, head, live, channel, HEAD_DIM)
+    else:
+        store_partials(partials, rows, token, head, live, channel, tl.program_id(1), tl.num_programs(1), HEAD_DIM)

@@ -8,15 +8,15 @@ from profile_run.kernels.attention.launch import Call, attend
 from profile_run.kernels.attention.paging import Pages, Queries
 from profile_run.kernels.attention.portable import Biases
 from profile_run.kernels.attention.softmax import Destination
-from profile_run.kernels.checks import FLOAT32, INT32, check_range, check_tensor, launch_device
-from profile_run.kernels.stage import stage
+from profile_run.kernels.checks import FLOAT32, INT32, check_range, check_tensor
+from profile_run.kernels.operator import operator, tracing
 
 _FP8 = torch.float8_e4m3fn
 _DTYPES = (torch.bfloat16, torch.float16, _FP8)
 _BIAS_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-@stage("attention")
+@operator("attention", writes=("out",))
 def unified_attention(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -59,32 +59,31 @@ def unified_attention(
 
     The three switches turn fusions off; they change the time taken and the order of additions.
     """
-    device = launch_device("q", q)
-    check_tensor("q", q, ("tokens", "heads", "head_dim"), _DTYPES, device, dense_axes=1)
+    check_tensor("q", q, ("tokens", "heads", "head_dim"), _DTYPES, dense_axes=1)
     num_tokens, num_heads, head_dim = q.shape
     check_range("head_dim", head_dim, 1, 256)
-    check_tensor("k", k, ("pages", "page_size", "kv_heads", head_dim), tuple({q.dtype, _FP8}), device)
-    check_tensor("v", v, k.shape, (k.dtype,), device)
-    check_tensor("out", out, q.shape, _DTYPES, device, dense_axes=1)
+    check_tensor("k", k, ("pages", "page_size", "kv_heads", head_dim), (_FP8,) if q.dtype == _FP8 else (q.dtype, _FP8))
+    check_tensor("v", v, k.shape, (k.dtype,))
+    check_tensor("out", out, q.shape, _DTYPES, dense_axes=1)
     if 0 in k.shape[1:] or num_heads % k.shape[2]:
         raise ValueError(f"k: expected pages of some size and KV heads that divide {num_heads}, got {list(k.shape)}")
-    check_tensor("block_table", block_table, ("requests", "pages"), INT32, device, dense_axes=1)
+    check_tensor("block_table", block_table, ("requests", "pages"), INT32, dense_axes=1)
     num_requests = block_table.shape[0]
-    check_tensor("cu_seqlens_q", cu_seqlens_q, (num_requests + 1,), INT32, device, dense_axes=1)
-    check_tensor("seqused_k", seqused_k, (num_requests,), INT32, device, dense_axes=1)
+    check_tensor("cu_seqlens_q", cu_seqlens_q, (num_requests + 1,), INT32, dense_axes=1)
+    check_tensor("seqused_k", seqused_k, (num_requests,), INT32, dense_axes=1)
     _check_options(softmax_scale, causal, window_size, softcap, others)
     scales = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale, "output_scale": output_scale}
     for name, scale in scales.items():
         if scale is not None:
-            check_tensor(name, scale, scale.shape, FLOAT32, device)
+            check_tensor(name, scale, scale.shape, FLOAT32)
             check_range(f"elements of {name}", scale.numel(), 1)
     for name, values in (("alibi_slopes", alibi_slopes), ("sinks", sinks)):
         if values is not None:
-            check_tensor(name, values, (num_heads,), _BIAS_DTYPES, device, dense_axes=1)
+            check_tensor(name, values, (num_heads,), _BIAS_DTYPES, dense_axes=1)
     if qq_bias is not None:
-        check_tensor("qq_bias", qq_bias, ("queries", "queries"), _BIAS_DTYPES, device)
+        check_tensor("qq_bias", qq_bias, ("queries", "queries"), _BIAS_DTYPES)
         check_range("the side of qq_bias", min(qq_bias.shape), max_seqlen_q)
-    if num_tokens == 0 or num_requests == 0 or num_heads == 0:
+    if tracing() or num_tokens == 0 or num_requests == 0 or num_heads == 0:
         return
 
     biases = None

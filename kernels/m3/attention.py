@@ -12,22 +12,22 @@ from typing import NamedTuple
 
 import torch
 
-from profile_run.kernels.attention.launch import Call, launch, precision_of
-from profile_run.kernels.attention.merge import allocate_partials, mark_unwritten, merge_partials
+from profile_run.kernels.attention.launch import Call, launch_tiles, precision_of
+from profile_run.kernels.attention.merge import allocate_partials, merge_partials
 from profile_run.kernels.attention.paging import Pages, Queries
 from profile_run.kernels.attention.softmax import LOG2_E, Destination
 from profile_run.kernels.attention.tiles import choose_tiles
-from profile_run.kernels.card import Card, card_of
-from profile_run.kernels.checks import INT32, check_range, check_tensor, is_aligned, launch_device
+from profile_run.kernels.card import Card
+from profile_run.kernels.checks import INT32, check_range, check_tensor, is_aligned
 from profile_run.kernels.m3.attention_hopper import m3_attention_by_block_hopper, m3_attention_by_token_hopper
 from profile_run.kernels.m3.attention_portable import m3_attention_by_block, m3_attention_by_token
 from profile_run.kernels.m3.batch import Batch
 from profile_run.kernels.m3.config import BLOCK_SIZE, CACHE_DTYPES, HEAD_DIM, TOPK
 from profile_run.kernels.m3.k2q import K2Q
 from profile_run.kernels.m3.planning import Plan
-from profile_run.kernels.m3.work_items import BLOCKS_PER_PROGRAM, FIELDS, m3_list_work
+from profile_run.kernels.m3.work_items import BLOCKS_PER_PROGRAM, FIELDS, RESET_BLOCK, m3_list_work, m3_reset_work
+from profile_run.kernels.operator import launch, operator, target_card, tracing
 from profile_run.kernels.ragged import cdiv, count_tiles, next_power_of_2
-from profile_run.kernels.stage import stage
 
 SCRATCH_BYTES = 2**31
 _SCALE = HEAD_DIM**-0.5 * LOG2_E.value
@@ -54,7 +54,7 @@ class _Work(NamedTuple):
         return self.selected, *self.selected.stride()[:2]
 
 
-@stage("sparse_attention")
+@operator("sparse_attention")
 def sparse_attention(
     q: torch.Tensor, kv_cache: torch.Tensor, plan: Plan, batch: Batch, *, scratch_bytes: int = SCRATCH_BYTES
 ) -> torch.Tensor:
@@ -66,34 +66,30 @@ def sparse_attention(
 
     A plan with K2Q goes by block, in as many chunks of tokens as keep the partial results within `scratch_bytes`.
     """
-    device = launch_device("q", q)
-    check_tensor(
-        "kv_cache", kv_cache, ("pages", 2, "kv_heads", BLOCK_SIZE, HEAD_DIM), CACHE_DTYPES, device, dense_axes=3
-    )
+    check_tensor("kv_cache", kv_cache, ("pages", 2, "kv_heads", BLOCK_SIZE, HEAD_DIM), CACHE_DTYPES, dense_axes=3)
     q_dtypes = (kv_cache.dtype, torch.bfloat16) if kv_cache.element_size() == 1 else (kv_cache.dtype,)
-    check_tensor("q", q, (batch.positions.shape[0], "heads", HEAD_DIM), q_dtypes, device, dense_axes=3)
+    check_tensor("q", q, (batch.positions.shape[0], "heads", HEAD_DIM), q_dtypes, dense_axes=3)
     num_tokens, num_heads, _ = q.shape
     num_kv_heads = kv_cache.shape[2]
     if num_heads not in [num_kv_heads * group for group in (1, 2, 4, 8, 16)]:
         raise ValueError(
             f"q: expected 1, 2, 4, 8 or 16 heads for each of {num_kv_heads} KV heads, got {num_heads} in all"
         )
-    check_tensor("plan.selected", plan.selected, (num_tokens, num_kv_heads, TOPK), INT32, device, dense_axes=1)
-    check_tensor("batch.block_table", batch.block_table, ("requests", "blocks"), INT32, device, dense_axes=1)
+    check_tensor("plan.selected", plan.selected, (num_tokens, num_kv_heads, TOPK), INT32, dense_axes=1)
+    check_tensor("batch.block_table", batch.block_table, ("requests", "blocks"), INT32, dense_axes=1)
     check_range("scratch_bytes", scratch_bytes, 2**20, 2**40)
 
-    out = torch.empty(q.shape, dtype=torch.float32 if q.dtype == torch.float32 else torch.bfloat16, device=device)
-    if num_tokens == 0:
+    out = torch.empty(q.shape, dtype=torch.float32 if q.dtype == torch.float32 else torch.bfloat16, device=q.device)
+    if tracing() or num_tokens == 0:
         return out
-    card = card_of(device)
+    card = target_card()
     aligned = is_aligned(q, outer_axes=0) and is_aligned(kv_cache, outer_axes=2)
     work = _Work(q, kv_cache, plan.selected, batch, out, card, card.hopper and aligned and q.dtype != torch.float32)
     if plan.k2q is None:
         _by_token(work)
         return out
     dense_end = _DENSE_BLOCKS * BLOCK_SIZE if work.gluon else 0
-    if batch.max_blocks * BLOCK_SIZE > dense_end:
-        _by_block(work, plan.k2q, dense_end, scratch_bytes)
+    _by_block(work, plan.k2q, dense_end, scratch_bytes)
     if dense_end:
         _densely(work, dense_end)  # second, because the merge leaves zeros for its tokens
     return out
@@ -106,55 +102,55 @@ def _by_token(work: _Work) -> None:
     # Split until there are two programs for each multiprocessor, unless there is about one already: merging costs 3 µs.
     share = work.card.multiprocessors / (num_tokens * num_kv_heads)
     num_splits = 1 if share < 1.1 else min(next_power_of_2(int(share) + 1), TOPK)
-    to = final = Destination(out, out.stride(0), out.stride(1))
-    if num_splits > 1:
-        to = allocate_partials(num_tokens, num_splits, num_heads, HEAD_DIM, torch.float32, out.device)
-    tokens = (batch.block_table, batch.requests, batch.positions)
-    arguments = (*work.operands, *tokens, to, _SCALE, batch.block_table.stride(0), num_heads, num_heads // num_kv_heads)
+    to, partials = Destination(out, out.stride(0), out.stride(1)), allocate_partials(out, num_tokens, num_splits)
+    tensors = (*work.operands, batch.block_table, batch.requests, batch.positions, to, partials)
+    arguments = (*tensors, _SCALE, batch.block_table.stride(0), num_heads, num_heads // num_kv_heads)
     grid = (num_tokens * num_kv_heads, num_splits)
     if work.gluon:
         fp8 = work.kv_cache.element_size() == 1
         tiles = choose_tiles(work.card, "decode", "-fp8" if fp8 else "", HEAD_DIM, gluon=True)
-        m3_attention_by_token_hopper[grid](*arguments, tiles.keys // tiles.warps, tiles.stages, num_warps=tiles.warps)
+        ring = (tiles.keys // tiles.warps, tiles.stages)
+        launch(m3_attention_by_token_hopper, grid, *arguments, *ring, num_warps=tiles.warps)
     else:
-        m3_attention_by_token[grid](*arguments, num_stages=1 if out.dtype == torch.float32 else 2)
-    if num_splits > 1:
-        merge_partials(to, final)
+        launch(m3_attention_by_token, grid, *arguments, num_stages=1 if out.dtype == torch.float32 else 2)
+    merge_partials(partials, to)
 
 
 def _by_block(work: _Work, k2q: K2Q, min_position: int, scratch_bytes: int) -> None:
     batch, out = work.batch, work.out
     num_tokens, num_heads, _ = out.shape
     num_kv_heads, num_requests = work.selected.shape[1], batch.block_table.shape[0]
-    check_tensor("row_ptr", k2q.row_ptr, (num_kv_heads, batch.total_blocks + 1), INT32, out.device, dense_axes=1)
-    check_tensor("q_indices", k2q.q_indices, (num_kv_heads, num_tokens * TOPK), INT32, out.device, dense_axes=1)
+    check_tensor("row_ptr", k2q.row_ptr, (num_kv_heads, batch.total_blocks + 1), INT32, dense_axes=1)
+    check_tensor("q_indices", k2q.q_indices, (num_kv_heads, num_tokens * TOPK), INT32, dense_axes=1)
 
+    # A batch with no token from `min_position` on has one empty chunk, whose launches only compile.
+    wanted = batch.max_blocks * BLOCK_SIZE > min_position
     bytes_per_token = TOPK * num_heads * HEAD_DIM * out.element_size()
-    num_chunks = cdiv(num_tokens, max(scratch_bytes // bytes_per_token, 1))
-    chunk = cdiv(num_tokens, num_chunks)
-    partials = allocate_partials(chunk, TOPK, num_heads, HEAD_DIM, out.dtype, out.device)
+    num_chunks = cdiv(num_tokens, max(scratch_bytes // bytes_per_token, 1)) if wanted else 1
+    chunk = cdiv(num_tokens, num_chunks) if wanted else 0
+    partials = allocate_partials(out, chunk, TOPK, out.dtype)
     # A window this long gives the average item 64 queries, enough to pay for loading its page.
     window = max(4 * batch.max_blocks, 64)
-    num_windows = count_tiles(num_tokens, num_requests, window)
+    num_windows = count_tiles(num_tokens, num_requests, window) if wanted else 0
     capacity = num_kv_heads * min(num_windows * batch.max_blocks, chunk * TOPK)
-    items = torch.empty((capacity, FIELDS.value), dtype=torch.int32, device=out.device)
-    all_counters = torch.zeros((num_chunks, 4), dtype=torch.int32, device=out.device)
+    items, counters = k2q.row_ptr.new_empty(capacity, FIELDS.value), k2q.row_ptr.new_empty(2)
 
-    list_work = m3_list_work[cdiv(batch.max_blocks, BLOCKS_PER_PROGRAM.value), num_kv_heads, num_windows]
-    tables = (*k2q, batch.block_table, batch.cu_seqlens_q, batch.cu_seqlens_k, items)
+    tables = (*k2q, batch.block_table, batch.cu_seqlens_q, batch.cu_seqlens_k, items, counters, num_requests, window)
     strides = (batch.block_table.stride(0), k2q.row_ptr.stride(0), k2q.q_indices.stride(0))
     shape = (k2q.q_indices.stride(0), num_heads, num_heads // num_kv_heads)
-    grid = (3 * work.card.multiprocessors,)
-    for start, counters in zip(range(0, num_tokens, chunk), all_counters, strict=False):
-        end = min(start + chunk, num_tokens)
-        mark_unwritten(partials)
-        list_work(*tables, counters, num_requests, window, start, end, min_position, *strides, num_warps=1)
+    list_grid = (cdiv(batch.max_blocks, BLOCKS_PER_PROGRAM.value), num_kv_heads, num_windows)
+    grid = (3 * work.card.multiprocessors if wanted else 0,)
+    for index in range(num_chunks):
+        start, end = index * chunk, min((index + 1) * chunk, num_tokens)
+        num_maxima = partials.maxima.numel()
+        launch(m3_reset_work, (cdiv(num_maxima, RESET_BLOCK.value),), counters, partials.maxima, num_maxima)
+        launch(m3_list_work, list_grid, *tables, start, end, min_position, *strides, num_warps=1)
         arguments = (*work.operands, k2q.q_indices, items, counters, partials, _SCALE, start, *shape)
         if work.gluon:
-            m3_attention_by_block_hopper[grid](*arguments, maxnreg=168)  # three programs fit a multiprocessor
+            launch(m3_attention_by_block_hopper, grid, *arguments, maxnreg=168)  # three programs fit a multiprocessor
         else:
-            m3_attention_by_block[grid](*arguments, 16 if out.dtype == torch.float32 else 64, num_stages=1)
-        filled = partials._replace(out=partials.out[: end - start])
+            launch(m3_attention_by_block, grid, *arguments, 16 if out.dtype == torch.float32 else 64, num_stages=1)
+        filled = partials._replace(acc=partials.acc[: end - start])
         merge_partials(filled, Destination(out[start:], out.stride(0), out.stride(1)), has_gaps=True)
 
 
@@ -166,4 +162,4 @@ def _densely(work: _Work, end_position: int) -> None:
         queries, keys, values, Destination(out, out.stride(0), out.stride(1)), batch.block_table, batch.seq_lens
     )
     tiles = choose_tiles(work.card, "prefill", precision_of(call), HEAD_DIM, gluon=True)
-    launch(call, tiles, 1, selection=(*work.selection, end_position))
+    launch_tiles(call, tiles, 1, selection=(*work.selection, end_position))

@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from profile_run.kernels.attention.decode_hopper import attend_one_token
-from profile_run.kernels.attention.softmax import softmax_step, store_rows
+from profile_run.kernels.attention.softmax import softmax_step, store_partials
 from profile_run.kernels.m3.attention_portable import find_page, locate_token
 from profile_run.kernels.m3.config import BLOCK_SIZE, HEAD_DIM, TOPK
 from profile_run.kernels.m3.work_items import find_slots, load_selections, read_item
@@ -75,7 +75,7 @@ def m3_attention_by_block_hopper(
     q_indices_ptr,
     items_ptr,
     counters_ptr,
-    to,
+    partials,
     scale,
     chunk_start,
     stride_entries,
@@ -135,18 +135,10 @@ def m3_attention_by_block_hopper(
             weights = gl.where((key < 1) & (row_sum < 0)[:, None], 0.0, weights)
             weights = gl.convert_layout(weights.to(V_TYPE), gl.DotOperandLayout(0, OUTPUT, 2), assert_trivial=True)
             acc = hopper.warpgroup_mma(weights, v, gl.zeros([_ROWS, _HEAD_DIM], gl.float32, OUTPUT), use_acc=False)
-            store_rows(
-                to,
-                gl.convert_layout(_reorder(acc, 2), STORE, assert_trivial=True),
-                gl.convert_layout(row_max, ROW),
-                gl.convert_layout(row_sum, ROW),
-                token - chunk_start,
-                head,
-                slot,
-                start + row // GROUP < high,
-                gl.arange(0, _HEAD_DIM, gl.SliceLayout(0, STORE))[None, :],
-                _HEAD_DIM,
-            )
+            acc = gl.convert_layout(_reorder(acc, 2), STORE, assert_trivial=True)
+            rows = acc, gl.convert_layout(row_max, ROW), gl.convert_layout(row_sum, ROW)
+            live, channel = start + row // GROUP < high, gl.arange(0, _HEAD_DIM, gl.SliceLayout(0, STORE))[None, :]
+            store_partials(partials, rows, token - chunk_start, head, live, channel, slot, _TOPK, _HEAD_DIM)
             query, next_query = next_query, later_query
         item = gl.atomic_add(counters_ptr + 1, 1, sem="relaxed")
 
@@ -169,6 +161,7 @@ def m3_attention_by_token_hopper(
     requests_ptr,
     positions_ptr,
     to,
+    partials,
     scale,
     stride_table,
     HEADS: gl.constexpr,
@@ -195,9 +188,9 @@ def m3_attention_by_token_hopper(
         split * share,
         (split + 1) * share,
         to,
+        partials,
         token,
         kv_head * GROUP,
-        split,
         _HEAD_DIM,
         KEYS,
         STAGES,

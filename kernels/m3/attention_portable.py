@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from profile_run.kernels.attention.portable import weigh_values
-from profile_run.kernels.attention.softmax import softmax_step, store_rows
+from profile_run.kernels.attention.softmax import softmax_step, store_partials, store_rows
 from profile_run.kernels.m3.config import BLOCK_SIZE, HEAD_DIM, TOPK
 from profile_run.kernels.m3.work_items import find_slots, load_selections, read_item
 
@@ -32,7 +32,7 @@ def m3_attention_by_block(
     q_indices_ptr,
     items_ptr,
     counters_ptr,
-    to,
+    partials,
     scale,
     chunk_start,
     stride_entries,
@@ -60,7 +60,8 @@ def m3_attention_by_block(
             )
             acc = weigh_values(weights, v, None)
             slot = find_slots(load_selections(selected, token, kv_head, slots), block, slots)
-            store_rows(to, acc, row_max, row_sum, token - chunk_start, head, slot, entry < high, channel, _HEAD_DIM)
+            rows = acc, row_max, row_sum
+            store_partials(partials, rows, token - chunk_start, head, entry < high, channel, slot, _TOPK, _HEAD_DIM)
         item = tl.atomic_add(counters_ptr + 1, 1, sem="relaxed")
 
 
@@ -92,6 +93,7 @@ def m3_attention_by_token(
     requests_ptr,
     positions_ptr,
     to,
+    partials,
     scale,
     stride_table,
     HEADS: tl.constexpr,
@@ -114,4 +116,4 @@ def m3_attention_by_token(
         scores = tl.where(tl.arange(0, _BLOCK_SIZE)[None, :] < num_keys, scores, -float("inf"))
         weights, decay, row_max, row_sum = softmax_step(scores, scale, row_max, row_sum)
         acc = weigh_values(weights, v, acc * decay[:, None])
-    store_rows(to, acc, row_max, row_sum, token, head, split, row < GROUP, channel, _HEAD_DIM)
+    store_rows(to, partials, (acc, row_max, row_sum), token, head, row < GROUP, channel, _HEAD_DIM)

@@ -16,10 +16,10 @@ import triton
 import triton.language as tl
 
 from profile_run.kernels.bits import popcount, transpose_bits
-from profile_run.kernels.checks import INT32, check_range, check_tensor, launch_device
+from profile_run.kernels.checks import INT32, check_range, check_tensor
 from profile_run.kernels.m3.config import BLOCK_SIZE
+from profile_run.kernels.operator import defer, launch, operator, tracing
 from profile_run.kernels.ragged import cdiv, count_tiles, first_tile, locate_tile
-from profile_run.kernels.stage import stage
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
 _TILE = tl.constexpr(32)
@@ -191,7 +191,7 @@ def m3_k2q_scatter(
     tl.store(q_indices_ptr + (start + rank), first + query, mask=ids >= 0)
 
 
-@stage("k2q")
+@operator("k2q")
 def build_k2q(
     q2k: torch.Tensor,
     cu_seqlens_q: torch.Tensor,
@@ -207,10 +207,9 @@ def build_k2q(
     rows are empty, and `q_indices[heads, tokens * topk]`: each row's request-local queries, ascending, then −1.
     Ids that are negative or at least `R_s` are skipped; repeated ids are kept.
     """
-    device = launch_device("q2k", q2k)
-    check_tensor("q2k", q2k, ("heads", "tokens", "topk"), INT32, device, dense_axes=1)
-    check_tensor("cu_seqlens_q", cu_seqlens_q, ("requests + 1",), INT32, device, dense_axes=1)
-    check_tensor("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape, INT32, device, dense_axes=1)
+    check_tensor("q2k", q2k, ("heads", "tokens", "topk"), INT32, dense_axes=1)
+    check_tensor("cu_seqlens_q", cu_seqlens_q, ("requests + 1",), INT32, dense_axes=1)
+    check_tensor("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape, INT32, dense_axes=1)
     num_heads, num_tokens, topk = q2k.shape
     num_requests = cu_seqlens_q.shape[0] - 1
     if topk not in (4, 8, 16, 32):
@@ -218,16 +217,21 @@ def build_k2q(
     check_range("num_rows", num_rows, 0)
     check_range("max_blocks", max_blocks, 0)
 
-    row_ptr = torch.empty((num_heads, num_rows + 1), dtype=torch.int32, device=device)
-    q_indices = torch.empty((num_heads, num_tokens * topk), dtype=torch.int32, device=device)
+    row_ptr = torch.empty((num_heads, num_rows + 1), dtype=torch.int32, device=q2k.device)
+    q_indices = torch.empty((num_heads, num_tokens * topk), dtype=torch.int32, device=q2k.device)
+    k2q = K2Q(row_ptr, q_indices)
+    if tracing():
+        return k2q
     if q_indices.numel() == 0 or num_requests <= 0 or max_blocks == 0:
-        return K2Q(row_ptr.zero_(), q_indices.fill_(-1))
+        defer(torch.fill_, row_ptr, 0)
+        defer(torch.fill_, q_indices, -1)
+        return k2q
     num_tiles = count_tiles(num_tokens, num_requests, _TILE.value)
     width = cdiv(max_blocks, 32) * 32
-    scratch = torch.empty((num_heads, 2 * num_tiles + 2, width), dtype=torch.int32, device=device)
+    scratch = torch.empty((num_heads, 2 * num_tiles + 2, width), dtype=torch.int32, device=q2k.device)
     batch = (cu_seqlens_q, cu_seqlens_k, scratch)
     tiles = (q2k, *batch, q_indices, num_requests, num_tiles, num_tokens, width, q2k.stride()[:2], topk)
-    m3_k2q_count[num_tiles, num_heads](*tiles, num_warps=1)
-    m3_k2q_scan[width // _SCAN_BLOCKS.value, num_heads](scratch, num_tiles, width)
-    m3_k2q_scatter[num_tiles + num_requests, num_heads](*tiles, row_ptr, num_rows)
-    return K2Q(row_ptr, q_indices)
+    launch(m3_k2q_count, (num_tiles, num_heads), *tiles, num_warps=1)
+    launch(m3_k2q_scan, (width // _SCAN_BLOCKS.value, num_heads), scratch, num_tiles, width)
+    launch(m3_k2q_scatter, (num_tiles + num_requests, num_heads), *tiles, row_ptr, num_rows)
+    return k2q

@@ -18,11 +18,10 @@ import torch
 import triton
 import triton.language as tl
 
-from profile_run.kernels.card import card_of
-from profile_run.kernels.checks import FLOAT32, INT32, check_tensor, launch_device
+from profile_run.kernels.checks import FLOAT32, INT32, check_tensor
 from profile_run.kernels.m3.config import BLOCK_SIZE, CACHE_DTYPES, HEAD_DIM, ROTARY_DIM
+from profile_run.kernels.operator import launch, operator, target_card, tracing
 from profile_run.kernels.ragged import cdiv
-from profile_run.kernels.stage import stage
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
 _HEAD_DIM = tl.constexpr(HEAD_DIM)
@@ -126,12 +125,11 @@ def _produce(
 ) -> list[torch.Tensor]:
     """Check and launch. Returns the queries of each part that is there."""
     cos_sin, positions, slots = rotation
-    device = launch_device("packed", packed)
-    check_tensor("packed", packed, ("tokens", "width"), (torch.bfloat16, torch.float32), device, dense_axes=2)
+    check_tensor("packed", packed, ("tokens", "width"), (torch.bfloat16, torch.float32), dense_axes=2)
     num_tokens, width = packed.shape
-    check_tensor("cos_sin", cos_sin, ("positions", 2, ROTARY_DIM // 2), FLOAT32, device, dense_axes=3)
-    check_tensor("positions", positions, (num_tokens,), INT32, device, dense_axes=1)
-    check_tensor("slots", slots, ("slots",), INT32, device, dense_axes=1)
+    check_tensor("cos_sin", cos_sin, ("positions", 2, ROTARY_DIM // 2), FLOAT32, dense_axes=3)
+    check_tensor("positions", positions, (num_tokens,), INT32, dense_axes=1)
+    check_tensor("slots", slots, ("slots",), INT32, dense_axes=1)
     if slots.shape[0] < num_tokens:
         raise ValueError(f"slots: expected at least {num_tokens}, got {slots.shape[0]}")
     if not 0 < eps < math.inf:
@@ -140,11 +138,11 @@ def _produce(
     num_pages: int | str = "pages"
     dtypes, num_heads, num_kv_heads = CACHE_DTYPES, 0, width // HEAD_DIM - 1
     if main:
-        check_tensor("kv_cache", main[1], (num_pages, 2, "heads", BLOCK_SIZE, HEAD_DIM), dtypes, device, dense_axes=3)
+        check_tensor("kv_cache", main[1], (num_pages, 2, "heads", BLOCK_SIZE, HEAD_DIM), dtypes, dense_axes=3)
         num_pages, num_kv_heads, dtypes = main[1].shape[0], main[1].shape[2], (main[1].dtype,)
         num_heads = width // HEAD_DIM - 2 * num_kv_heads - (num_kv_heads + 1 if index else 0)
     if index:
-        check_tensor("index_cache", index[1], (num_pages, 1, BLOCK_SIZE, HEAD_DIM), dtypes, device, dense_axes=2)
+        check_tensor("index_cache", index[1], (num_pages, 1, BLOCK_SIZE, HEAD_DIM), dtypes, dense_axes=2)
         num_pages = index[1].shape[0]
     if width % HEAD_DIM or num_kv_heads < 1 or (main and (num_heads < 1 or num_heads % num_kv_heads)):
         layout = "|".join(["Q|K|V"] * bool(main) + ["index-Q|index-K"] * bool(index))
@@ -158,17 +156,19 @@ def _produce(
             continue
         weights, cache = part
         for weight in weights:
-            check_tensor("norm weight", weight, (HEAD_DIM,), (packed.dtype,), device, dense_axes=1)
-        outputs.append(torch.empty((num_tokens, heads, HEAD_DIM), dtype=cache.dtype, device=device))
-        parts.append((*weights, outputs[-1], cache, cache.stride(0), cache.stride(1) if part is main else 0))
-    if num_tokens:
-        rows = card_of(device).lanes // 4  # one warp: larger programs hold their registers until the last warp ends
+            check_tensor("norm weight", weight, (HEAD_DIM,), (packed.dtype,), dense_axes=1)
+        outputs.append(cache.new_empty(num_tokens, heads, HEAD_DIM))
+        parts.append((*weights, outputs[-1], cache, cache.stride(0), cache.stride(1) if cache.ndim == 5 else 0))
+    if num_tokens and not tracing():
+        rows = target_card().lanes // 4  # one warp: larger programs hold their registers until the last warp ends
         sizes = (num_tokens, num_pages, eps, num_heads, num_kv_heads, rows)
-        m3_produce[(cdiv(num_tokens * width // HEAD_DIM, rows),)](packed, *rotation, *parts, *sizes, num_warps=1)
+        launch(
+            m3_produce, (cdiv(num_tokens * width // HEAD_DIM, rows),), packed, *rotation, *parts, *sizes, num_warps=1
+        )
     return outputs
 
 
-@stage("producer")
+@operator("producer", writes=("kv_cache", "index_cache"))
 def produce(
     packed: torch.Tensor,
     norm_weights: Weights,
@@ -193,7 +193,7 @@ def produce(
     return q, index_q
 
 
-@stage("main_producer")
+@operator("main_producer", writes=("kv_cache",))
 def produce_main(
     qkv: torch.Tensor,
     norm_weights: Weights,
@@ -208,7 +208,7 @@ def produce_main(
     return _produce(qkv, (norm_weights, kv_cache), None, (cos_sin, positions, slots), eps)[0]
 
 
-@stage("index_producer")
+@operator("index_producer", writes=("index_cache",))
 def produce_index(
     index_qk: torch.Tensor,
     norm_weights: Weights,

@@ -15,13 +15,13 @@ import torch
 import triton
 import triton.language as tl
 
-from profile_run.kernels.card import Card, card_of
-from profile_run.kernels.checks import INT32, check_range, check_tensor, is_aligned, launch_device
+from profile_run.kernels.card import Card
+from profile_run.kernels.checks import INT32, check_range, check_tensor, is_aligned
 from profile_run.kernels.m3.config import BLOCK_SIZE, CACHE_DTYPES, HEAD_DIM
 from profile_run.kernels.m3.score_shares import MIN_SHARE, VARYING, locate_share
 from profile_run.kernels.m3.scores_hopper import m3_block_scores_hopper
+from profile_run.kernels.operator import launch, operator, target_card, tracing
 from profile_run.kernels.ragged import cdiv, count_tiles
-from profile_run.kernels.stage import stage
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
 _HEAD_DIM = tl.constexpr(HEAD_DIM)
@@ -88,7 +88,7 @@ def choose_shares(card: Card, num_rows: int, num_requests: int, num_blocks: int)
     return tiles, groups, min(shares, cdiv(num_blocks, MIN_SHARE.value))
 
 
-@stage("block_scores")
+@operator("block_scores")
 def block_scores(
     index_q: torch.Tensor,
     index_cache: torch.Tensor,
@@ -110,28 +110,29 @@ def block_scores(
     spares the causal mask when the selector forces that block anyway; and so, with `short_rows=False`, does every
     entry of a query that has at most 16 blocks.
     """
-    device = launch_device("index_q", index_q)
-    check_tensor("index_q", index_q, ("tokens", "heads", HEAD_DIM), CACHE_DTYPES, device, dense_axes=3)
-    check_tensor("index_cache", index_cache, ("pages", 1, BLOCK_SIZE, HEAD_DIM), (index_q.dtype,), device, dense_axes=2)
-    check_tensor("block_table", block_table, ("requests", "blocks"), INT32, device, dense_axes=1)
+    check_tensor("index_q", index_q, ("tokens", "heads", HEAD_DIM), CACHE_DTYPES, dense_axes=3)
+    check_tensor("index_cache", index_cache, ("pages", 1, BLOCK_SIZE, HEAD_DIM), (index_q.dtype,), dense_axes=2)
+    check_tensor("block_table", block_table, ("requests", "blocks"), INT32, dense_axes=1)
     num_tokens, num_heads, _ = index_q.shape
     num_requests, table_width = block_table.shape
-    check_tensor("cu_seqlens_q", cu_seqlens_q, (num_requests + 1,), INT32, device, dense_axes=1)
-    check_tensor("seq_lens", seq_lens, (num_requests,), INT32, device, dense_axes=1)
+    check_tensor("cu_seqlens_q", cu_seqlens_q, (num_requests + 1,), INT32, dense_axes=1)
+    check_tensor("seq_lens", seq_lens, (num_requests,), INT32, dense_axes=1)
     num_blocks = table_width if num_blocks is None else num_blocks
     check_range("num_blocks", num_blocks, 0, table_width)
 
-    scores = torch.empty((num_heads, num_blocks, num_tokens), dtype=torch.float32, device=device)
-    if scores.numel() == 0 or num_requests == 0:
+    scores = torch.empty((num_heads, num_blocks, num_tokens), dtype=torch.float32, device=index_q.device)
+    if tracing() or scores.numel() == 0 or num_requests == 0:
         return scores
-    card = card_of(device)
-    tiles, groups, num_splits = choose_shares(card, num_tokens * num_heads, num_requests, num_blocks)
+    card = target_card()
+    chosen, groups, num_splits = choose_shares(card, num_tokens * num_heads, num_requests, num_blocks)
     tensors = (index_q, index_cache, block_table, cu_seqlens_q, seq_lens, scores)
     sizes = (num_requests, num_blocks, num_splits, num_tokens, index_cache.stride(0), block_table.stride(0))
-    arguments = (*tensors, *sizes, num_heads, own_block, short_rows, tiles)
     wide = index_q.dtype == torch.float32
     if card.hopper and is_aligned(index_cache) and 64 % num_heads == 0 and not wide:
-        m3_block_scores_hopper[(groups * num_splits,)](*arguments)
+        kernel, options = m3_block_scores_hopper, {}
     else:
-        m3_block_scores[(groups * num_splits,)](*arguments, num_warps=16 if wide else 4, num_stages=1 if wide else 3)
+        kernel, options = m3_block_scores, {"num_warps": 16, "num_stages": 1} if wide else {"num_stages": 3}
+    for tiles in (1, 2):
+        grid = (groups * num_splits if tiles == chosen else 0,)
+        launch(kernel, grid, *tensors, *sizes, num_heads, own_block, short_rows, tiles, **options)
     return scores

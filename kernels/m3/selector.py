@@ -16,19 +16,18 @@ import triton
 import triton.language as tl
 
 from profile_run.kernels.bits import keep_lowest, low_bits, lowest_bit, pack_bits, popcount
-from profile_run.kernels.card import card_of
-from profile_run.kernels.checks import FLOAT32, INT32, check_range, check_tensor, launch_device
+from profile_run.kernels.checks import FLOAT32, INT32, check_range, check_tensor
 from profile_run.kernels.m3.config import TOPK
 from profile_run.kernels.m3.top16 import CHUNK, merge_chunks, merge_lanes, stack_chunk, top_chunk
+from profile_run.kernels.operator import launch, operator, target_card, tracing
 from profile_run.kernels.ragged import cdiv
-from profile_run.kernels.stage import stage
 
 MAX_BLOCKS = 65535
 MAX_NARROW_BLOCKS = 128
 INIT_SCORE = 1e30
 LOCAL_SCORE = 1e29
 
-_MAX_LANES = 32
+_MAX_LANE_BITS = 5
 _FULL_CARD_THREADS = 32768
 _FEW_ROWS = 16384  # below this, sharing a row between threads beats keeping it in one
 _VARYING = ("num_blocks", "num_queries", "stride_head", "stride_block", "init_blocks", "local_blocks", "unranked")
@@ -46,17 +45,17 @@ def _open_rows(
     sizes,
     strides,
     forcing,
+    lane_bits,
     THREADS: tl.constexpr,
-    LANES: tl.constexpr,
 ):
-    """This program's rows, one for each `LANES` threads: their scores, their output, and which of them exist."""
+    """This program's rows, one for each `2 ** lane_bits` threads: their scores and output, and which exist."""
     num_heads, num_blocks, num_queries = sizes
     stride_head, stride_block, stride_query, stride_out_query, stride_out_head = strides
     init_blocks, local_blocks, unranked = forcing
     # The last queries of a prefill have the most blocks, so they start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     head = (program % num_heads).to(tl.int64)
-    query = program // num_heads * (THREADS // LANES) + tl.arange(0, THREADS) // LANES
+    query = program // num_heads * (THREADS >> lane_bits) + (tl.arange(0, THREADS) >> lane_bits)
     exists = query < num_queries
     n_valid = tl.maximum(tl.load(n_valid_ptr + query, mask=exists, other=0), 0)
     count = tl.minimum(n_valid, num_blocks)
@@ -96,14 +95,18 @@ def _compare(keys, threshold, count, may_drop):
 
 
 @triton.jit
-def _sum_lanes(values, LANES: tl.constexpr):
+def _sum_lanes(values, lane_bits):
     """Within each row's threads: the sum over the earlier ones, and over all."""
-    rows = tl.reshape(values, (values.shape[0] // LANES, LANES))
-    total = tl.broadcast_to(tl.sum(rows, 1, keep_dims=True), rows.shape)
-    return tl.reshape(tl.cumsum(rows, 1) - rows, values.shape), tl.reshape(total, values.shape)
+    thread = tl.arange(0, values.shape[0])
+    earlier, total = tl.zeros_like(values), values
+    for bit in range(lane_bits):
+        theirs = tl.gather(total, thread ^ (1 << bit), 0)
+        earlier += theirs * (thread >> bit & 1)
+        total += theirs
+    return earlier, total
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit(do_not_specialize=(*_VARYING, "lane_bits"))
 def m3_select_general(
     scores_ptr,
     n_valid_ptr,
@@ -121,28 +124,28 @@ def m3_select_general(
     unranked,
     HAS_INIT: tl.constexpr,
     THREADS: tl.constexpr,
-    LANES: tl.constexpr,
+    lane_bits,
 ):
-    """Any width: streams the scores twice. With few rows, `LANES` threads share one and take its chunks in turn."""
+    """Any width: streams the scores twice. `2 ** lane_bits` threads share a row, and take its chunks in turn."""
     sizes = num_heads, num_blocks, num_queries
     strides = stride_head, stride_block.to(tl.int64), stride_query, stride_out_query, stride_out_head
     rows, out_ptr, exists = _open_rows(
-        scores_ptr, n_valid_ptr, out_ptr, sizes, strides, (init_blocks, local_blocks, unranked), THREADS, LANES
+        scores_ptr, n_valid_ptr, out_ptr, sizes, strides, (init_blocks, local_blocks, unranked), lane_bits, THREADS
     )
     count = rows[2]
     longest = tl.max(count)
-    lane = tl.arange(0, THREADS) % LANES
-    STEP: tl.constexpr = CHUNK * LANES
+    lane = tl.arange(0, THREADS) & ((1 << lane_bits) - 1)
+    step = CHUNK << lane_bits
 
     # Both loops load a step ahead, so that memory latency hides behind the arithmetic.
     opening = _load_bits(rows, lane * CHUNK, CHUNK, HAS_INIT)
-    ahead = _load_bits(rows, lane * CHUNK + STEP, CHUNK, HAS_INIT)
+    ahead = _load_bits(rows, lane * CHUNK + step, CHUNK, HAS_INIT)
     best = top_chunk(_to_keys(opening))
-    for start in range(STEP, longest, STEP):
+    for start in range(step, longest, step):
         keys = _to_keys(ahead)
-        ahead = _load_bits(rows, lane * CHUNK + start + STEP, CHUNK, HAS_INIT)
+        ahead = _load_bits(rows, lane * CHUNK + start + step, CHUNK, HAS_INIT)
         best = merge_chunks(best, top_chunk(keys))
-    best = merge_lanes(best, LANES)
+    best = merge_lanes(best, lane_bits)
     threshold = best[CHUNK - 1]
     may_drop = tl.min(threshold) <= _MINUS_INFINITY_KEY
     places = tl.zeros_like(count)
@@ -151,16 +154,16 @@ def m3_select_general(
 
     written = tl.zeros_like(count)
     ahead = opening
-    for start in range(0, longest, STEP):
+    for start in range(0, longest, step):
         first = lane * CHUNK + start
         keys = _to_keys(ahead)
-        ahead = _load_bits(rows, first + STEP, CHUNK, HAS_INIT)
+        ahead = _load_bits(rows, first + step, CHUNK, HAS_INIT)
         above, tied, dropped = _compare(keys, threshold, count - first, may_drop)
-        earlier_ties, ties = _sum_lanes(popcount(tied), LANES)
+        earlier_ties, ties = _sum_lanes(popcount(tied), lane_bits)
         taken = (above | keep_lowest(tied, places - earlier_ties)) & ~dropped
         places -= ties
         num_taken = popcount(taken)
-        earlier, total = _sum_lanes(num_taken, LANES)
+        earlier, total = _sum_lanes(num_taken, lane_bits)
         for nth in range(tl.max(num_taken)):
             tl.store(out_ptr + written + earlier + nth, first + lowest_bit(taken), mask=taken != 0)
             taken &= taken - 1
@@ -213,33 +216,32 @@ def m3_select_narrow(
     unranked,
     HAS_INIT: tl.constexpr,
     THREADS: tl.constexpr,
-    WIDTH: tl.constexpr,
 ):
-    """At most `WIDTH` blocks: reads each score once, keeps the row in registers and stores whole rows of ids."""
+    """At most 128 blocks: reads each score once, keeps the row in registers and stores whole rows of ids."""
     sizes = num_heads, num_blocks, num_queries
     strides = stride_head, stride_block.to(tl.int64), stride_query, stride_out_query, stride_out_head
     rows, out_ptr, exists = _open_rows(
-        scores_ptr, n_valid_ptr, out_ptr, sizes, strides, (init_blocks, local_blocks, unranked), THREADS, 1
+        scores_ptr, n_valid_ptr, out_ptr, sizes, strides, (init_blocks, local_blocks, unranked), 0, THREADS
     )
     longest = tl.max(rows[2])
-    if WIDTH == 32 or longest <= 32:
+    if longest <= 32:
         ids = _select_in_registers(rows, 32, HAS_INIT)
-    elif WIDTH == 64 or longest <= 64:
+    elif longest <= 64:
         ids = _select_in_registers(rows, 64, HAS_INIT)
     else:
         ids = _select_in_registers(rows, 128, HAS_INIT)
     tl.store(out_ptr[:, None] + tl.arange(0, CHUNK)[None, :], stack_chunk(ids), mask=exists[:, None])
 
 
-def choose_lanes(num_rows: int, num_blocks: int) -> int:
-    """Threads to a row in the general kernel: one for each chunk, or as many as it takes to fill the card."""
-    lanes = 1
-    while lanes < _MAX_LANES and lanes * CHUNK.value < num_blocks and lanes * num_rows <= _FULL_CARD_THREADS:
-        lanes *= 2
-    return lanes
+def choose_lane_bits(num_rows: int, num_blocks: int) -> int:
+    """Threads to a row in the general kernel, as a power of two: one for each chunk, or enough to fill the card."""
+    bits = 0
+    while bits < _MAX_LANE_BITS and CHUNK.value << bits < num_blocks and num_rows << bits <= _FULL_CARD_THREADS:
+        bits += 1
+    return bits
 
 
-@stage("selector")
+@operator("selector")
 def select_blocks(
     scores: torch.Tensor,
     n_valid: torch.Tensor,
@@ -262,10 +264,9 @@ def select_blocks(
     With `head_major`, the result is a view of contiguous `[heads, queries, 16]` storage. `specialised=False` keeps
     a large batch of at most 128 blocks on the general kernel; the result is the same.
     """
-    device = launch_device("scores", scores)
-    check_tensor("scores", scores, ("heads", "blocks", "queries"), FLOAT32, device)
+    check_tensor("scores", scores, ("heads", "blocks", "queries"), FLOAT32)
     num_heads, num_blocks, num_queries = scores.shape
-    check_tensor("n_valid", n_valid, (num_queries,), INT32, device, dense_axes=1)
+    check_tensor("n_valid", n_valid, (num_queries,), INT32, dense_axes=1)
     check_range("blocks in scores", num_blocks, 0, MAX_BLOCKS)
     check_range("init_blocks", init_blocks, 0)
     check_range("local_blocks", local_blocks, 0)
@@ -273,18 +274,20 @@ def select_blocks(
         raise ValueError(f"topk: expected {TOPK}, got {topk}")
 
     out_strides = (TOPK, TOPK * num_queries) if head_major else (TOPK * num_heads, TOPK)
-    out = torch.empty_strided((num_queries, num_heads, TOPK), (*out_strides, 1), dtype=torch.int32, device=device)
-    if out.numel() == 0:
+    out = torch.empty_strided(
+        (num_queries, num_heads, TOPK), (*out_strides, 1), dtype=torch.int32, device=scores.device
+    )
+    if tracing() or out.numel() == 0:
         return out
     strides = (*scores.stride(), *out_strides)
-    threads = card_of(device).lanes
+    threads = target_card().lanes
     forcing = (init_blocks, local_blocks, 0 if short_rows else TOPK, init_blocks > 0)
     arguments = (scores, n_valid, out, *scores.shape, *strides, *forcing, threads)
     num_rows = num_queries * num_heads
-    if specialised and num_blocks <= MAX_NARROW_BLOCKS and num_rows >= _FEW_ROWS:
-        width = 32 if num_blocks <= 32 else 64 if num_blocks <= 64 else 128
-        m3_select_narrow[(cdiv(num_queries, threads) * num_heads,)](*arguments, width, num_warps=1)
-    else:
-        lanes = choose_lanes(num_rows, num_blocks)
-        m3_select_general[(cdiv(num_queries * lanes, threads) * num_heads,)](*arguments, lanes, num_warps=1)
+    narrow = specialised and num_blocks <= MAX_NARROW_BLOCKS and num_rows >= _FEW_ROWS
+    lane_bits = 0 if narrow else choose_lane_bits(num_rows, num_blocks)
+    programs = cdiv(num_queries << lane_bits, threads) * num_heads
+    if specialised:
+        launch(m3_select_narrow, (programs if narrow else 0,), *arguments, num_warps=1)
+    launch(m3_select_general, (0 if narrow else programs,), *arguments, lane_bits, num_warps=1)
     return out

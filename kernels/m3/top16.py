@@ -85,15 +85,14 @@ def top_chunk(keys):
 
 
 @triton.jit
-def merge_lanes(best, LANES: tl.constexpr):
-    """Merge the descending chunks of each `LANES` neighbouring threads; all of them get the result."""
+def merge_lanes(best, lane_bits):
+    """Merge the descending chunks of each `2 ** lane_bits` neighbouring threads; all of them get the result."""
     thread = tl.arange(0, best[0].shape[0])
-    for step in tl.static_range(5):
-        if (1 << step) < LANES:
-            theirs = ()
-            for i in tl.static_range(CHUNK):
-                theirs += (tl.gather(best[i], thread ^ (1 << step), 0),)
-            best = merge_chunks(best, theirs)
+    for bit in range(lane_bits):
+        theirs = ()
+        for i in tl.static_range(CHUNK):
+            theirs += (tl.gather(best[i], thread ^ (1 << bit), 0),)
+        best = merge_chunks(best, theirs)
     return best
 
 

@@ -228,6 +228,9 @@ def test_offsets_past_two_to_the_31(device, softcap):
 def launch_attention():
     unified_attention(**attention_arguments([300, 1], [300, 9000], "meta", dtype=FP8))
     unified_attention(**attention_arguments([1, 1], [300, 9000], "meta") | {"softcap": 30})
+    yield
+    for lengths in (([1], [1]), ([8192], [8192]), ([5] * 16, [61440] * 16), ([1] * 129, [700] * 129)):
+        unified_attention(**attention_arguments(*lengths, "meta", dtype=FP8))
 
 
 def test_compiles_for_hopper_with_few_spills():

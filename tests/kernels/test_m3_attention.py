@@ -1,11 +1,10 @@
 import random
-from types import SimpleNamespace
 
 import pytest
 import torch
 from kernel_checks import BF16, FP8, captured, compile_for, meta, relative_error
 
-from profile_run.kernels.m3 import K2Q, Plan, plan_from, sparse_attention
+from profile_run.kernels.m3 import K2Q, Batch, Plan, plan_from, sparse_attention
 from profile_run.kernels.m3.reference import sparse_attention_reference
 from profile_run.profiler.workloads.m3_inputs import attention_inputs, shuffled_batch
 
@@ -113,13 +112,21 @@ def test_a_128k_prefill_stays_within_its_scratch(device):
     assert_matches(actual, q, cache, selected, batch)
 
 
+def attend_on_meta(phase, requests, tokens, blocks):
+    lists = [meta(requests + 1)] * 2 + [meta(requests)] + [meta(tokens)] * 4
+    batch = Batch(phase, blocks, blocks, meta(requests, blocks), *lists)
+    k2q = None if phase == "decode" else K2Q(meta(4, blocks + 1), meta(4, 16 * tokens))
+    q, cache = meta(tokens, 64, 128, dtype=FP8), meta(blocks, 2, 4, 128, 128, dtype=FP8)
+    sparse_attention(q, cache, Plan(meta(tokens, 4, 16), k2q), batch)
+
+
 def launch_attention():
-    for tokens, k2q in ((256, K2Q(meta(4, 65), meta(4, 4096))), (4, None)):
-        lists = dict.fromkeys(("positions", "requests"), meta(tokens)) | {"block_table": meta(1, 64)}
-        lengths = {"cu_seqlens_q": meta(2), "cu_seqlens_k": meta(2), "seq_lens": meta(1)}
-        batch = SimpleNamespace(**lists, **lengths, max_blocks=64, total_blocks=64)
-        cache = meta(64, 2, 4, 128, 128, dtype=FP8)
-        sparse_attention(meta(tokens, 64, 128, dtype=FP8), cache, Plan(meta(tokens, 4, 16), k2q), batch)
+    attend_on_meta("prefill", 1, 256, 2)
+    attend_on_meta("decode", 64, 64, 64)
+    yield
+    for sizes in ((1, 1, 1), (3, 3001, 29), (16, 32768, 1024)):
+        attend_on_meta("prefill", *sizes)
+        attend_on_meta("decode", *sizes)
 
 
 @pytest.mark.parametrize(("arch", "suffix"), [("sm_90", "_hopper"), ("gfx950", "")])

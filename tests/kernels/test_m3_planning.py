@@ -80,13 +80,19 @@ def test_graph_replay(device, query_lens, seq_lens):
     assert_matches(plan, inputs, batch)
 
 
+def plan_on_meta(requests, tokens, blocks, dtype=FP8):
+    cache, table = meta(64, 1, 128, 128, dtype=dtype), meta(requests, blocks)
+    scores = block_scores(meta(tokens, 4, 128, dtype=dtype), cache, table, meta(requests + 1), meta(requests))
+    q2k = select_blocks(scores, meta(tokens), head_major=True).permute(1, 0, 2)
+    build_k2q(q2k, meta(requests + 1), meta(requests + 1), num_rows=requests * blocks, max_blocks=blocks)
+
+
 def launch_planning():
-    for dtype in (FP8, BF16):
-        for tokens, requests in ((8192, 1), (64, 64)):
-            cache, table = meta(64, 1, 128, 128, dtype=dtype), meta(requests, 64)
-            scores = block_scores(meta(tokens, 4, 128, dtype=dtype), cache, table, meta(requests + 1), meta(requests))
-            select_blocks(scores, meta(tokens))
-    build_k2q(meta(4, 8192, 16), meta(2), meta(2), num_rows=64, max_blocks=64)
+    plan_on_meta(1, 8192, 64)
+    plan_on_meta(1, 8192, 64, BF16)
+    yield
+    for sizes in ((1, 1, 1), (64, 64, 64), (3, 3001, 29), (1, 1, 1024), (16, 131072, 1024)):
+        plan_on_meta(*sizes)
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "gfx950"])

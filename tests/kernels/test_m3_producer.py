@@ -129,7 +129,10 @@ def test_cache_offsets_past_two_to_the_31(device):
 
 def launch_producer():
     norms, caches = (meta(128, dtype=BF16),) * 2, (meta(9, 2, 4, 128, 128, dtype=FP8), meta(9, 1, 128, 128, dtype=FP8))
-    produce(meta(7, 9856, dtype=BF16), norms, norms, *caches, meta(9, 2, 32, dtype=torch.float32), meta(7), meta(7))
+    for tokens in (7, 1, 8192):
+        rotation = meta(9, 2, 32, dtype=torch.float32), meta(tokens), meta(tokens)
+        produce(meta(tokens, 9856, dtype=BF16), norms, norms, *caches, *rotation)
+        yield
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "gfx950"])

@@ -13,9 +13,9 @@ from types import SimpleNamespace
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
+from triton.compiler import CompiledKernel
 
-from profile_run.kernels import card, checks
+from profile_run.kernels import card, checks, recipe
 
 TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx950": GPUTarget("hip", "gfx950", 64)}
 
@@ -30,22 +30,36 @@ def spilled_bytes(kernel):
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
-def main(arch, path, function):
+def pretend_to_have(arch):
+    """Make launches compile for that card and do nothing. Returns the list that the compiled kernels are added to."""
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: TARGETS[arch]
         )
     )
     checks.launch_device = lambda name, tensor: tensor.device
-    card.card_of = lambda device: card.Card(arch, 132 if arch == "sm_90" else 256)
-    spills, run = {}, JITFunction.run
+    recipe.check_device = lambda name, device: None
+    recipe.card_of = card.card_of = lambda device: card.Card(arch, 132 if arch == "sm_90" else 256)
+    kernels = []
 
-    def compile_only(self, *arguments, grid, warmup, **options):
-        kernel = run(self, *arguments, grid=grid, warmup=True, **options)
+    def load(kernel):
+        if kernel._run is None:
+            kernel._run = lambda *arguments: None
+            kernels.append(kernel)
+
+    CompiledKernel._init_handles = load
+    return kernels
+
+
+def main(arch, path, function):
+    kernels, spills = pretend_to_have(arch), {}
+    if rest := runpy.run_path(path)[function]():
+        next(rest)
+        count = len(kernels)
+        list(rest)
+        assert len(kernels) == count, f"other sizes compiled {[kernel.name for kernel in kernels[count:]]}"
+    for kernel in kernels:
         spills[kernel.name] = max(spills.get(kernel.name, 0), spilled_bytes(kernel))
-
-    JITFunction.run = compile_only
-    runpy.run_path(path)[function]()
     print(json.dumps(spills))
 
 

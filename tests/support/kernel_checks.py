@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 import subprocess
@@ -5,6 +6,8 @@ import sys
 from pathlib import Path
 
 import torch
+
+from profile_run.kernels.forms import describe
 
 FP8 = torch.float8_e4m3fn
 BF16 = torch.bfloat16
@@ -43,9 +46,58 @@ def meta(*shape, dtype=torch.int32):
 
 
 def compile_for(arch, function):
-    """Compile what a test module's function launches on `meta` tensors; returns each kernel's spilled bytes."""
+    """Compile what a test module's function launches on `meta` tensors; returns each kernel's spilled bytes.
+
+    The function may be a generator: then nothing after its first `yield` may compile a kernel.
+    """
     script = Path(__file__).with_name("compile_kernels.py")
     command = [sys.executable, script, arch, function.__code__.co_filename, function.__name__]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     return json.loads(result.stdout)
+
+
+def _outcome(function, arguments):
+    """A call's results, and its arguments afterwards, as bytes. It gets copies of the arguments."""
+    arguments, tensors = copy.deepcopy(arguments), []
+    describe(tuple, [function(**arguments), *arguments.values()], tensors)
+    return [tensor.contiguous().view(-1).view(torch.uint8) for tensor in tensors if tensor.numel()]
+
+
+def assert_works_as_a_library(function, *calls, compare=torch.equal):
+    """Each dictionary of keywords gives the same compiled as eager, and on a GPU also on another stream.
+
+    Calls after the second must not need a new graph, so give the first two different sizes along each axis that varies.
+    """
+    torch.compiler.reset()
+    on_gpu = torch.cuda.is_available()
+    compiled = torch.compile(function, fullgraph=True, backend="inductor" if on_gpu else "aot_eager")
+    for number, arguments in enumerate(calls):
+        expected = _outcome(function, arguments)
+        with torch.compiler.set_stance("fail_on_recompile" if number > 1 else "default"):
+            outcomes = [_outcome(compiled, arguments)]
+        if on_gpu:
+            outcomes.append(_outcome(_on_a_busy_stream(function), arguments))
+        for actual in outcomes:
+            assert all(compare(*pair) for pair in zip(actual, expected, strict=True)), f"call {number}"
+
+
+def _on_a_busy_stream(function):
+    """Its arguments are zeros until that stream restores them, so a launch on any other stream goes wrong."""
+
+    def run(**arguments):
+        tensors = []
+        describe(tuple, arguments.values(), tensors)
+        saved = [tensor.clone() for tensor in tensors]
+        for tensor in tensors:
+            tensor.zero_()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(20_000_000)
+            for tensor, values in zip(tensors, saved, strict=True):
+                tensor.copy_(values)
+            results = function(**arguments)
+        torch.cuda.synchronize()
+        return results
+
+    return run
