@@ -2,19 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .arrays import Array
+from .attribution import Attribution
 from .breakdown import Phase
 from .errors import InputError
 from .frames import frame
 from .kinds import KINDS, short_name
 from .labels import OUTSIDE_STEPS, WITHOUT_STEPS
 from .model import Category, Trace, merge_traces
+from .one_step import OneStep, StepRecords
 from .ranks import Rank, compare_ranks, stage_spread
 from .readers import PathLike
 from .reading import Part, read_summary
@@ -112,20 +114,22 @@ class Report:
     @cached_property
     def records(self) -> "pandas.DataFrame":
         """Every record with its phase, step and stage."""
-        parts = [self._record_columns(number) for number in range(len(self._parts))]
+        parts = [self._record_columns(number, part.load()) for number, part in enumerate(self._parts)]
         return frame({key: np.concatenate([part[key] for part in parts]) for key in parts[0]})
 
     def timeline(self, phase: str, step: int | None = None) -> "pandas.DataFrame":
         """The records of one step, timed from its start. By default, the step whose span is the phase's median."""
-        if phase not in self.breakdown:
-            raise InputError(f"no phase {phase!r}; the trace has: {', '.join(self.breakdown) or 'none'}")
-        times, step_ids = self.breakdown[phase].times, self.breakdown[phase].step_ids
-        if step is None:
-            step = int(np.argsort(times.span_ns, kind="stable")[(len(times) - 1) // 2])
-        elif not 0 <= step < len(times):
-            raise InputError(f"no step {step} in {phase}, which has {counted(len(times), 'step')}, counted from 0")
-        part = int(np.searchsorted(self._first_steps, step_ids[step], "right")) - 1
-        return frame(self._record_columns(part, int(step_ids[step]), origin=int(times.start_ns[step])))
+        _, part, attribution = self._find_step(phase, step)
+        return frame(self._record_columns(part, attribution))
+
+    def one_step(self, phase: str, step: int | None = None) -> OneStep:
+        """What `timeline` gives, as arrays of integers: a step may have millions of records."""
+        number, part, attribution = self._find_step(phase, step)
+        trace, work = attribution.trace, attribution.work
+        place = (column[work.record] for column in (trace.records.device, trace.records.stream, trace.records.bytes))
+        records = StepRecords(work.start, work.end, work.name, work.path, work.kind, *place)
+        process = self.summary.steps[self._first_steps[part] + work.step[0]].process
+        return OneStep(number, self.summary.processes[process], records, trace.names, attribution.paths.paths)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -171,19 +175,31 @@ class Report:
                 **{key: column[number] for key, column in columns.items()},
             }
 
-    def _record_columns(self, part: int, step_id: int | None = None, origin: int = 0) -> dict[str, Array]:
-        attribution, first_step, steps = self._parts[part].load(), int(self._first_steps[part]), self.summary.steps
-        trace, work, paths = attribution.trace, attribution.work, attribution.paths.paths
-        if step_id is not None:
-            work = work.take(slice(*np.searchsorted(work.step, [step_id - first_step, step_id - first_step + 1])))
-        records, step = trace.records.take(work.record), work.step + first_step
+    def _find_step(self, phase: str, step: int | None) -> tuple[int, int, Attribution]:
+        """The step's number in its phase, the part that holds it, and that part with only the step's work."""
+        if phase not in self.breakdown:
+            raise InputError(f"no phase {phase!r}; the trace has: {', '.join(self.breakdown) or 'none'}")
+        times, step_ids = self.breakdown[phase].times, self.breakdown[phase].step_ids
+        if step is None:
+            step = int(np.argsort(times.span_ns, kind="stable")[(len(times) - 1) // 2])
+        elif not 0 <= step < len(times):
+            raise InputError(f"no step {step} in {phase}, which has {counted(len(times), 'step')}, counted from 0")
+        part = int(np.searchsorted(self._first_steps, step_ids[step], "right")) - 1
+        attribution, own_id = self._parts[part].load(), step_ids[step] - self._first_steps[part]
+        work = attribution.work.take(slice(*np.searchsorted(attribution.work.step, [own_id, own_id + 1])))
+        work = replace(work, start=work.start - times.start_ns[step], end=work.end - times.start_ns[step])
+        return step, part, replace(attribution, work=work)
+
+    def _record_columns(self, part: int, attribution: Attribution) -> dict[str, Array]:
+        trace, work, paths, steps = attribution.trace, attribution.work, attribution.paths.paths, self.summary.steps
+        records, step = trace.records.take(work.record), work.step + self._first_steps[part]
         number_in_phase = np.zeros(len(steps), np.int64)
         for phase in self.breakdown.values():
             number_in_phase[phase.step_ids] = np.arange(phase.steps)
         return {
             "phase": _look_up([each.label.phase for each in steps], step),
             "step": number_in_phase[step],
-            "start_ns": work.start - origin,
+            "start_ns": work.start,
             "duration_ns": work.end - work.start,
             "name": _look_up(trace.names, work.name),
             "short_name": trace.map_names(work.name, short_name, object),

@@ -12,10 +12,30 @@ async function drawCharts() {
     const plot = waiting.sort((a, b) => distance(a) - distance(b)).shift();
     const { data, layout } = JSON.parse(plot.firstElementChild.textContent);
     plot.replaceChildren();
+    layout.margin.l += Math.min(labelWidth(layout), plot.clientWidth / 2);
     await Plotly.newPlot(plot, data, layout, { responsive: true, displayModeBar: false, showTips: false });
     await pause();
   }
   document.body.dataset.drawn = "";
+}
+
+// Plotly calls this as it starts; see plotly_bundle.py. It always has the scatter type.
+function loadTraceTypes(loaders) {
+  const missing = new Set(["bar", "box"]);
+  const types = [];
+  for (const load of loaders) {
+    if (missing.size === 0) break;
+    types.push(load());
+    missing.delete(types.at(-1).name);
+  }
+  return types;
+}
+
+// Plotly's own automargin would draw each chart twice.
+const ruler = document.createElement("canvas").getContext("2d");
+function labelWidth({ font, yaxis }) {
+  ruler.font = `${font.size}px ${font.family}`;
+  return Math.max(0, ...(yaxis.ticktext ?? []).map((label) => ruler.measureText(label).width));
 }
 
 // A table is a tree by its rows' depths. Sorting orders each row's children, and a third click restores the order.

@@ -5,18 +5,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jinja2
-import pandas as pd
-import plotly.graph_objects as go
-from plotly.offline import get_plotlyjs
 
 from profile_run.analysis import Comparison, History, Report, render, wording
 from profile_run.analysis.comparison_tables import closing_lines, fusion_table
 from profile_run.analysis.labels import OUTSIDE_STEPS, WITHOUT_STEPS
-from profile_run.analysis.report_tables import rank_table, straggler_lines, totals_line
+from profile_run.analysis.one_step import OneStep
+from profile_run.analysis.report_tables import phase_title, rank_table, straggler_lines, totals_line
 from profile_run.analysis.rules import StagePath
 from profile_run.analysis.tables import Table, printable
 
 from . import figures, selection, sheets
+from .plotly_bundle import plotly_js
 from .selection import Entry
 
 STAGES_ON_CARD = 4
@@ -29,7 +28,7 @@ TIMELINE_SPANS = 4500
 @dataclass(frozen=True)
 class Chart:
     title: str
-    figure: go.Figure
+    figure: figures.Figure
     note: str = ""
     legend: dict[str, str] = field(default_factory=dict)
 
@@ -48,6 +47,10 @@ class Section:
         return self.phase not in (OUTSIDE_STEPS, WITHOUT_STEPS)
 
     @property
+    def title(self) -> str:
+        return self.phase if self.is_step else phase_title(self.phase, steps="")
+
+    @property
     def unit(self) -> str:
         return "ms per step" if self.is_step else "ms per process"
 
@@ -57,8 +60,9 @@ def render_html(result: Report | Comparison | History) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    templates.filters |= {"printable": printable, "ms": wording.milliseconds, "percent": wording.signed_percent}
-    templates.globals |= {"plotly_js": get_plotlyjs(), "warnings": result.warnings}
+    templates.filters |= {"printable": printable, "percent": wording.signed_percent}
+    templates.filters["ms_format"] = wording.milliseconds_format
+    templates.globals |= {"plotly_js": plotly_js(), "warnings": result.warnings}
     if isinstance(result, History):
         return templates.get_template("history.html").render(_history_page(result))
     return templates.get_template("page.html").render(_page(result))
@@ -90,8 +94,7 @@ def _page(result: Report | Comparison) -> dict[str, Any]:
         "basis": basis,
         "markdown": render(result, "markdown"),
         "sections": [_section(result, phase, share=1 / len(phases)) for phase in phases],
-        "cards": cards,
-        "provenance": sheets.provenance(sides),
+        "provenance": [table for table in (cards, sheets.fact_table(sides)) if table.rows],
     }
 
 
@@ -102,7 +105,7 @@ def _section(result: Report | Comparison, phase: str, share: float) -> Section:
         highlights = [selection.changed_entry(*finding) for finding in result.changes[phase].findings()]
     else:
         total = Entry(phase, (sum(kind.ms[0] for kind in kinds),))
-        highlights = list(selection.most_interesting(selection.innermost(stages), STAGES_ON_CARD).values())
+        highlights = sorted(selection.innermost(stages).values(), key=lambda entry: entry.ms, reverse=True)
     section = Section(phase, total, highlights[:STAGES_ON_CARD])
     for row in _rows(result, section, stages, kinds, share):
         if shown := [part for part in row if isinstance(part, Chart) or part.rows]:
@@ -138,17 +141,17 @@ def _rows(
     if phase == OUTSIDE_STEPS:
         return
 
-    def timeline(title: str, records: dict[str, pd.DataFrame]) -> Chart:
-        laid_out = selection.lay_out(records, stages, min(selection.MOST_SPANS, round(share * TIMELINE_SPANS)))
+    def timeline(title: str, steps: dict[str, OneStep]) -> Chart:
+        laid_out = selection.lay_out(steps, stages, min(selection.MOST_SPANS, round(share * TIMELINE_SPANS)))
         note = "Neighbouring records are joined; the paler a bar, the more of it is gaps. " * laid_out.merged
         return Chart(title, figures.timeline_figure(laid_out), note + "Drag to zoom, double-click to go back.", legend)
 
-    step = {side: report.timeline(phase) for side, report in sides.items() if phase in report.breakdown}
-    yield [timeline("One step, of median length" if section.is_step else "The whole run of one process", step)]
+    steps = {side: report.one_step(phase) for side, report in sides.items() if phase in report.breakdown}
+    yield [timeline("One step, of median length" if section.is_step else "The whole run of one process", steps)]
     if stage := selection.choose_close_up(panels):
-        visit = {side: selection.one_visit(records, stage) for side, records in step.items()}
-        if 0 < 2 * max(map(selection.span_ns, visit.values())) < max(map(selection.span_ns, step.values())):
-            yield [timeline(f"Close-up: one {stage[-1]}, of median length", visit)]
+        visits = {side: selection.one_visit(step, stage) for side, step in steps.items()}
+        if 0 < 2 * max(visit.span_ns for visit in visits.values()) < max(step.span_ns for step in steps.values()):
+            yield [timeline(f"Close-up: one {stage[-1]}, of median length", visits)]
 
     spread = figures.distribution_figure(selection.step_times(result, phase), unit)
     clock = [sheets.clock_table(result, phase)] if isinstance(result, Comparison) else []

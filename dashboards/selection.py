@@ -2,16 +2,18 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 
-from profile_run.analysis import Comparison, Report
+from profile_run.analysis import KINDS, Comparison, Report
+from profile_run.analysis.arrays import Array, Columns, groups, previous_reach, run_lengths, run_starts
 from profile_run.analysis.changes import Change
 from profile_run.analysis.evidence import fusions_of
 from profile_run.analysis.labels import OUTSIDE_STEPS
+from profile_run.analysis.model import NEVER
+from profile_run.analysis.one_step import OneStep
 from profile_run.analysis.rules import StagePath
 from profile_run.analysis.wording import counted
 
@@ -20,7 +22,7 @@ MOST_ROWS = 10  # bars in a panel, and lanes in a timeline
 MOST_SPANS = 1500  # in one side of a timeline
 MOST_CAPTURES = 8  # of each side, in the distributions
 MOST_POINTS = 60  # for each of those
-MOST_NAMED = 3  # changes, in the overall verdict
+MOST_NAMED = 3  # changes, in the overall verdict and in a waterfall without a clear one
 OTHER_LANE = "other stages"
 _VERDICT_WORDS = {"same": "the same", "unclear": "not clearly changed"}
 
@@ -56,12 +58,22 @@ class Panel:
         return max(entry.interest for entry in self.entries)
 
 
+@dataclass(frozen=True, eq=False)
+class Spans(Columns):
+    """Stretches of a timeline's lanes, each with the number of its records, their time and the first one's name."""
+
+    lane: Array
+    start: Array
+    end: Array
+    records: Array
+    ns: Array
+    name: Array
+
+
 @dataclass(frozen=True)
 class Timeline:
-    """A frame for each side: `lane` (indexes `lanes`), `start`, `end`, and the `records`, `ns` and `name` within."""
-
     lanes: list[str]
-    spans: dict[str, pd.DataFrame]
+    spans: dict[str, Spans]  # by side
 
     @property
     def merged(self) -> bool:
@@ -112,19 +124,28 @@ def overall_verdict(comparison: Comparison) -> str:
         stages[f"{stage} {_VERDICT_WORDS.get(change.verdict, change.verdict)}"].append(name)
     for name, phase in changes.items():
         steps[_VERDICT_WORDS.get(phase.total.verdict, phase.total.verdict)].append(name)
-    moved, whole = ([f"{words} in {' and '.join(names)}" for words, names in each.items()] for each in (stages, steps))
+    moved, whole = (
+        [words + f" in {' and '.join(names)}" * (len(changes) > 1) for words, names in each.items()]
+        for each in (stages, steps)
+    )
     if len(moved) > MOST_NAMED:
         moved[MOST_NAMED:] = [f"{counted(len(moved) - MOST_NAMED, 'more change')} below"]
     return f"{'; '.join(moved) or 'No stage clearly changed'}. The whole step is {'; '.join(whole)}."
 
 
 def waterfall(comparison: Comparison, phase: str) -> list[Entry]:
-    """Parts that add up to the change of the whole step: the fusions, or else the stages that moved and the rest."""
+    """Parts that add up to the change of the whole step: the fusions, or else stages and the rest.
+
+    The stages are those that clearly moved. If none did, they are the few that differ most.
+    """
     if comparison.increments:
         increments = comparison.increments.items()
         return [changed_entry(name, each.changes[phase].total) for name, each in increments if phase in each.changes]
     change = comparison.changes[phase]
     entries = [changed_entry(*finding) for finding in change.findings()[:MOST_ROWS]]
+    if not entries:
+        stages = innermost(entries_of(comparison, phase)[0]).values()
+        entries = heapq.nlargest(MOST_NAMED, stages, key=lambda entry: abs(entry.ms[1] - entry.ms[0]))
     whole = changed_entry("", change.total)
     rest = tuple(whole.ms[side] - sum(entry.ms[side] for entry in entries) for side in (0, 1))
     return [*entries, Entry("everything else", rest)]
@@ -174,60 +195,71 @@ def choose_close_up(panels: list[Panel]) -> StagePath:
     return max(ranked)[-1] if ranked else ()
 
 
-def one_visit(records: pd.DataFrame, stage: StagePath) -> pd.DataFrame:
+def one_visit(step: OneStep, stage: StagePath) -> OneStep:
     """Of the times that a step's records enter `stage`, the one of median length, timed from its start."""
-    inside = records.path.map(lambda path: path[: len(stage)] == stage).astype(bool)
-    # Work on another stream may run in between without ending the visit.
-    visit = (~inside).groupby(records.stream).cumsum()[inside]
-    visits = records[inside].assign(end_ns=records.start_ns + records.duration_ns).groupby([records.stream, visit])
-    if not visits.ngroups:
-        return records[inside]
-    bounds = visits.agg(start=("start_ns", "min"), end=("end_ns", "max"))
-    start, end = bounds.loc[(bounds.end - bounds.start).sort_values(kind="stable").index[(len(bounds) - 1) // 2]]
-    chosen = records[inside & records.start_ns.between(start, end)]
-    return chosen.assign(start_ns=chosen.start_ns - start)
+    records = step.records
+    inside = np.array([path[: len(stage)] == stage for path in step.paths])[records.path]
+    if not inside.any():
+        return replace(step, records=records.take(inside))
+    starts, ends = [], []
+    for _, rows in groups(records.stream):  # work on another stream may run in between without ending a visit
+        own = inside[rows]
+        firsts = run_starts(np.cumsum(~own)[own])
+        starts.append(records.start[rows][own][firsts])
+        ends.append(np.maximum.reduceat(records.end[rows][own], firsts))
+    start, end = np.concatenate(starts), np.concatenate(ends)
+    median = np.argsort(end - start, kind="stable")[(len(start) - 1) // 2]
+    visit = records.take(inside & (records.start >= start[median]) & (records.start <= end[median]))
+    return replace(step, records=replace(visit, start=visit.start - start[median], end=visit.end - start[median]))
 
 
-def span_ns(records: pd.DataFrame) -> int:
-    return int((records.start_ns + records.duration_ns).max()) if len(records) else 0
-
-
-def lay_out(records: Mapping[str, pd.DataFrame], stages: Mapping[StagePath, Entry], most: int = MOST_SPANS) -> Timeline:
+def lay_out(steps: Mapping[str, OneStep], stages: Mapping[StagePath, Entry], most: int = MOST_SPANS) -> Timeline:
     """Give each side's records a lane: their innermost stage or, where there is only one stage, their kind."""
-    present = {path for side in records.values() for path in side.path.unique()}
+    present = {step.paths[path] for step in steps.values() for path in np.flatnonzero(np.bincount(step.records.path))}
     if len(present) > 1:
-        column = "path"
-        keys: list = list(most_interesting({path: stages[path] for path in stages if path in present}, MOST_ROWS))
-        lanes = [_distinct_name(path, keys) for path in keys] + [OTHER_LANE] * (len(present) > len(keys))
+        shown = list(most_interesting({path: stages[path] for path in stages if path in present}, MOST_ROWS))
+        names = [_distinct_name(path, shown) for path in shown] + [OTHER_LANE] * (len(present) > len(shown))
+        lanes = [_lanes(step.paths, shown)[step.records.path] for step in steps.values()]
     else:
-        column = "kind"
-        keys = lanes = sorted({kind for side in records.values() for kind in side.kind.unique()})
-    numbers = {key: number for number, key in enumerate(keys)}
-    spans = {
-        label: _spans(side, side[column].map(lambda key: numbers.get(key, len(keys))), most)
-        for label, side in records.items()
-    }
-    return Timeline(lanes, spans)
+        kinds = {int(kind) for step in steps.values() for kind in np.flatnonzero(np.bincount(step.records.kind))}
+        names = [KINDS[kind] for kind in sorted(kinds)]
+        lanes = [_lanes(KINDS, names)[step.records.kind] for step in steps.values()]
+    spans = {side: _spans(step, lane, most) for (side, step), lane in zip(steps.items(), lanes, strict=True)}
+    return Timeline(names, spans)
+
+
+def _lanes(keys: Sequence[Hashable], shown: Sequence[Hashable]) -> Array:
+    """Each key's place among those shown. All the others share the place after the last."""
+    places = {key: place for place, key in enumerate(shown)}
+    return np.array([places.get(key, len(shown)) for key in keys], np.int8)
 
 
 def _distinct_name(path: StagePath, paths: list[StagePath]) -> str:
-    return " / ".join(path[-2:]) if sum(other[-1] == path[-1] for other in paths) > 1 else path[-1]
+    """Its last name, after the nearest parent that tells it from the others of that name."""
+    namesakes = [other for other in paths if other[-1] == path[-1] and other != path]
+    for length in range(2, len(path) + 1) if namesakes else ():
+        if all(other[-length:] != path[-length:] for other in namesakes):
+            return f"{path[-length]} / {path[-1]}"
+    return path[-1]
 
 
-def _spans(records: pd.DataFrame, lane: pd.Series, most: int) -> pd.DataFrame:
-    """A span for each record. Past `most`, the neighbours in a lane that are closest are joined."""
-    spans = pd.DataFrame(
-        {"lane": lane, "start": records.start_ns, "end": records.start_ns + records.duration_ns}
-    ).assign(ns=records.duration_ns, name=records.short_name)
-    spans = spans.sort_values(["lane", "start"])
-    reach = spans.groupby("lane").end.cummax().groupby(spans.lane).shift()
-    gap = (spans.start - reach).astype(float).fillna(np.inf)
-    begins_span = gap.rank(method="first", ascending=False) <= most
-    return spans.groupby(begins_span.cumsum()).agg(
-        lane=("lane", "first"),
-        start=("start", "min"),
-        end=("end", "max"),
-        records=("start", "size"),
-        ns=("ns", "sum"),
-        name=("name", "first"),
+def _spans(step: OneStep, lane: Array, most: int) -> Spans:
+    """A span for each record. Past `most`, lanes get equal shares, and the closest neighbours in each are joined."""
+    order = np.argsort(lane, kind="stable")
+    lane, start, end = lane[order], step.records.start[order], step.records.end[order]
+    spans_by_share = np.minimum.outer(np.arange(1, most + 1), np.bincount(lane)).sum(axis=1)
+    share = max(1, int(np.count_nonzero(spans_by_share <= most)))
+    gap = start - previous_reach(lane, start, end)
+    gap[run_starts(lane)] = NEVER
+    begins_span = np.zeros(len(lane), bool)
+    for first, own in zip(run_starts(lane), np.split(gap, run_starts(lane)[1:]), strict=False):
+        begins_span[first + np.argpartition(-own, min(share, len(own)) - 1)[:share]] = True
+    firsts = np.flatnonzero(begins_span)
+    return Spans(
+        lane=lane[firsts],
+        start=start[firsts],
+        end=np.maximum.reduceat(end, firsts),
+        records=run_lengths(firsts, len(order)),
+        ns=np.add.reduceat(end - start, firsts),
+        name=np.array([step.names[name] for name in step.records.name[order[firsts]]], object),
     )

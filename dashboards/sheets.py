@@ -2,10 +2,8 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
-
-import pandas as pd
 
 from profile_run.analysis import Comparison, Report
 from profile_run.analysis.comparison_tables import change_columns, change_row, clock_rows
@@ -16,7 +14,7 @@ from profile_run.analysis.report_tables import largest, stage_table, tally_colum
 from profile_run.analysis.rows import kernel_rows, kind_rows
 from profile_run.analysis.rules import StagePath
 from profile_run.analysis.tables import Column, Row, Table
-from profile_run.analysis.wording import counted, milliseconds, number
+from profile_run.analysis.wording import counted, milliseconds_format, number
 
 from .selection import Entry
 
@@ -102,7 +100,7 @@ def ceiling_table(report: Report, phase: str, stages: Mapping[StagePath, Entry])
     rows = utilisation(report.metadata, phase, {path: entry.ms[-1] for path, entry in stages.items()})
     columns = [
         Column("stage"),
-        Column("ms_per_step", "ms/step", milliseconds),
+        Column("ms_per_step", "ms/step", milliseconds_format(max((row.ms_per_step for row in rows), default=0))),
         Column("tb_s", "TB/s", "{:.2f}"),
         Column("bandwidth_percent", "of the bandwidth ceiling", "{:.0f}%"),
         Column("tflop_s", "TFLOP/s", "{:,.0f}"),
@@ -114,7 +112,8 @@ def ceiling_table(report: Report, phase: str, stages: Mapping[StagePath, Entry])
         "A stage can pass 100% from the L2 cache, or at a higher clock."
     )
     notes = [note.format(*vars(ceilings).values())] if (ceilings := ceilings_of(report.metadata)) else []
-    return Table(columns, list(map(vars, rows)), "Our kernels against the card's ceilings", notes)
+    counted_rows = [{key: value or None for key, value in vars(row).items()} for row in rows]  # no FLOPs: a blank
+    return Table(columns, counted_rows, "Our kernels against the card's ceilings", notes)
 
 
 def card_table(captures: Mapping[str, Sequence[Report]], set_aside: Mapping[str, Mapping[int, str]]) -> Table:
@@ -132,19 +131,22 @@ def card_table(captures: Mapping[str, Sequence[Report]], set_aside: Mapping[str,
     ]
     titles = {"sm_mhz": "mean MHz", "lowest_sm_mhz": "lowest", "memory_mhz": "memory MHz", "temperature_c": "°C"}
     columns = [Column(key, title, "{:,.0f}") for key, title in (titles | {"power_w": "W"}).items()]
-    words = [Column("throttling"), Column("shared"), Column("set_aside", "set aside")]
+    words = [Column("throttling"), Column("shared"), *[Column("set_aside", "set aside")] * any(set_aside.values())]
     return Table([Column("capture"), Column("card"), *columns, *words], rows, "The card during each capture")
 
 
-def provenance(sides: Mapping[str, Report]) -> dict[str, list[str]]:
+def fact_table(sides: Mapping[str, Report]) -> Table:
     """For each fact about the captures, its value on each side."""
-    plain = [{k: v for k, v in report.metadata.items() if k not in _SHOWN_ELSEWHERE} for report in sides.values()]
-    facts = [pd.json_normalize(metadata, sep=": ").to_dict("records") or [{}] for metadata in plain]
-    keys = dict.fromkeys(key for (side,) in facts for key in side)
-    return {key: [_spelled(side.get(key)) for (side,) in facts] for key in keys}
+    rows: dict[str, dict[str, str]] = {}
+    for side, report in sides.items():
+        for fact, value in _facts({key: each for key, each in report.metadata.items() if key not in _SHOWN_ELSEWHERE}):
+            rows.setdefault(fact, {"fact": fact})[side] = value
+    return Table([Column("fact"), *map(Column, sides)], list(rows.values()), "What was recorded, and with what")
 
 
-def _spelled(value: Any) -> str:
-    if isinstance(value, list):
-        return ", ".join(map(str, value)) or "none"
-    return "" if value is None else str(value)
+def _facts(metadata: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in metadata.items():
+        if isinstance(value, dict):
+            yield from _facts(value, f"{prefix}{key}: ")
+        elif value is not None:
+            yield prefix + key, (", ".join(map(str, value)) or "none") if isinstance(value, list) else str(value)

@@ -58,7 +58,7 @@ def test_a_comparison_and_its_controls(show, tmp_path):
     assert page.inner_text(".headline").startswith(f"{MARKUP} faster in prefill and decode; selector faster in")
     assert max(card.bounding_box()["y"] + card.bounding_box()["height"] for card in page.locator(".card").all()) < 720
     assert MARKUP[:27] + "…" in page.locator(".ytick text").all_text_contents()
-    assert page.locator("td:has(.meter)").all_inner_texts() == ["50%", "0%"]
+    assert page.locator("td:has(.meter)").all_inner_texts() == ["50%"]
 
     tree = page.locator(".sheet:has(.unfold)").first
 
@@ -89,6 +89,23 @@ def test_a_comparison_and_its_controls(show, tmp_path):
     assert page.evaluate(colours) == ["rgb(228, 233, 240)"] * 2
     page.click("#theme")
     assert page.evaluate(colours) == ["rgb(28, 36, 48)"] * 2
+
+
+def test_a_timeline_names_its_records_and_zooms(show, tmp_path):
+    page = show(report(write_run(tmp_path / "run.db", BEFORE)))
+    plot = page.locator("figure:has-text('One step') .plot").first
+    plot.scroll_into_view_if_needed()
+    assert min(label.bounding_box()["x"] for label in plot.locator(".ytick text").all()) >= plot.bounding_box()["x"]
+    bar = plot.locator(".point").first.bounding_box()
+    x, y = bar["x"] + bar["width"] / 2, bar["y"] + bar["height"] / 2
+    page.mouse.move(x, y)
+    assert plot.locator(".hovertext").text_content() == "sm90_gemm950.0 µs"
+
+    whole_ms = plot.evaluate("plot => plot.layout.xaxis.range[1]")
+    page.mouse.down()
+    page.mouse.move(x + 100, y, steps=3)
+    page.mouse.up()
+    assert plot.evaluate("plot => plot.layout.xaxis.range[1]") < whole_ms / 3
 
 
 def test_a_report_of_ranks(show, tmp_path):

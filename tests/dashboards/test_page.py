@@ -2,15 +2,20 @@ import itertools
 import json
 import re
 
+import plotly.graph_objects as go
 import pytest
-from made_up_runs import AFTER, BEFORE, write_run
+from made_up_runs import AFTER, BEFORE, write_run, write_trace
 
-from profile_run.analysis import compare, report
+from profile_run.analysis import compare, report, stage_history
 from profile_run.dashboards import render_html, selection
+from profile_run.dashboards.plotly_bundle import plotly_js
 
 
 def figures_of(page):
-    return [json.loads(text) for text in re.findall(r'<script type="application/json">(.*?)</script>', page)]
+    figures = [json.loads(text) for text in re.findall(r'<script type="application/json">(.*?)</script>', page)]
+    for figure in figures:
+        go.Figure(figure)  # raises on anything that Plotly's schema does not have
+    return figures
 
 
 def rows_of(figure):
@@ -49,12 +54,19 @@ def test_a_long_step_is_bounded_and_loses_no_time(tmp_path):
     names = [f"stage_{first}{second}" for first in "abcde" for second in "abcdef"]
     result = report(write_run(tmp_path / "run.db", {(name,): [2] * 40 for name in names}, steps=1))
     stages, _ = selection.entries_of(result, "prefill")
-    timeline = selection.lay_out({"trace": result.timeline("prefill")}, stages)
+    timeline = selection.lay_out({"trace": result.one_step("prefill")}, stages)
     spans = timeline.spans["trace"]
     assert len(timeline.lanes) == selection.MOST_ROWS + 1
-    assert len(spans) == selection.MOST_SPANS
+    assert selection.MOST_SPANS - len(timeline.lanes) < len(spans) <= selection.MOST_SPANS
     assert (spans.records.sum(), spans.ns.sum()) == (3 * 30 * 40, 3 * 30 * 40 * 2000)
     assert "Not drawn: 20 other stages" in render_html(result)
+
+
+def test_lanes_of_one_name_are_told_apart(tmp_path):
+    tree = {("send", "clone", "copy"): [2], ("receive", "clone", "copy"): [2], ("mlp",): [5]}
+    result = report(write_run(tmp_path / "run.db", tree))
+    timeline = selection.lay_out({"trace": result.one_step("prefill")}, selection.entries_of(result, "prefill")[0])
+    assert timeline.lanes == ["send / copy", "receive / copy", "mlp"]
 
 
 def test_a_trace_with_no_gpu_work_says_so(tmp_path):
@@ -68,6 +80,25 @@ def test_the_waterfall_adds_up_to_the_whole_step(comparison):
     assert rows_of(waterfall) == ["selector", "k2q_handoff", "everything else", "whole step"]
     assert waterfall["data"][0]["x"] == pytest.approx([-0.036, -0.012, 0, -0.048], abs=1e-9)
     assert waterfall["data"][0]["base"] == pytest.approx([0, -0.036, -0.048, 0])
+
+
+def test_without_a_clear_change_the_waterfall_has_the_stages_that_differ_most(comparison, tmp_path):
+    after = write_run(tmp_path / "after.db", BEFORE | {("o_proj",): [838], ("qkv_proj",): [951]})
+    waterfall = figures_of(render_html(compare(comparison.before, after)))[0]
+    assert rows_of(waterfall)[:2] == ["o_proj", "qkv_proj"]
+    assert waterfall["data"][0]["x"] == pytest.approx([-0.006, 0.003, 0, 0, -0.003], abs=1e-9)
+    assert len(set(waterfall["data"][0]["marker"]["color"])) == 1
+
+
+def test_ranks_and_histories_draw_their_times(tmp_path):
+    traces = [write_trace(tmp_path / f"{n}.json", {("mlp",): [100 * (n + 1)]}, rank=n) for n in range(2)]
+    assert figures_of(render_html(report(*traces)))[-1]["data"][0]["y"] == pytest.approx([0.015, 0.03])
+    assert figures_of(render_html(stage_history("mlp", traces)))[0]["data"][0]["y"] == pytest.approx([0.3, 0.6])
+
+
+def test_both_edits_that_speed_up_plotly_apply():
+    assert "this, (function () {" in plotly_js()
+    assert ".register(loadTraceTypes([" in plotly_js()
 
 
 def test_the_waterfall_is_by_fusion_where_they_were_applied_in_turn(comparison, tmp_path):
