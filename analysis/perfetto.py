@@ -1,58 +1,75 @@
 """One step as a Chrome trace for Perfetto, with its stages drawn over the GPU's records."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
+from .arrays import groups
 from .errors import InputError
-from .labels import OUTSIDE_STEPS
+from .kinds import KINDS, short_name
+from .one_step import OneStep, StepRecords
 from .reporting import Report
 
-Event = dict[str, Any]
+
+@dataclass
+class _Slice:
+    name: str
+    start: int
+    end: int
+    args: dict[str, Any] = field(default_factory=dict)
 
 
 def perfetto_step(report: Report, phase: str | None = None, step: int | None = None) -> dict[str, Any]:
     """By default, the first phase's step of median length. Each stream has a track of stages above one of records."""
-    if phase is None and (phase := next((name for name in report.breakdown if name != OUTSIDE_STEPS), None)) is None:
+    if not report.breakdown:
         raise InputError("the trace holds no GPU work to export")
-    records = report.timeline(phase, step)
-    title = f"{phase} step {records.step.iloc[0]}, {records.process.iloc[0]}"
-    events = [{"ph": "M", "name": "process_name", "pid": 1, "args": {"name": title}}]
-    tracks: dict[str, int] = {}
+    phase = next(iter(report.breakdown)) if phase is None else phase
+    chosen = report.one_step(phase, step)
+    tracks: dict[str, list[_Slice]] = {}
+    for device, on_device in groups(chosen.records.device):
+        own = chosen.records.take(on_device)
+        for stream, on_stream in groups(own.stream):
+            records, lane = own.take(on_stream), f"GPU {device} stream {stream}"
+            tracks[f"{lane}: stages"] = _stage_slices(chosen, records)
+            for number, slices in enumerate(_record_tracks(chosen, records), 1):
+                tracks[f"{lane}: records" + f" ({number})" * (number > 1)] = slices
 
-    def add(track: str, name: str, start: int, end: int, **args: Any) -> None:
-        if track not in tracks:
-            tid = tracks[track] = len(tracks) + 1
-            events.append({"ph": "M", "name": "thread_name", "pid": 1, "tid": tid, "args": {"name": track}})
-        times = {"ts": start / 1e3, "dur": (end - start) / 1e3}
-        events.append({"ph": "X", "name": name, "pid": 1, "tid": tracks[track], **times, "args": args})
-
-    for (device, stream), own in records.groupby(["device", "stream"]):
-        rows, lane = own.to_dict("records"), f"GPU {device} stream {stream}"
-        for name, start, end in _stage_spans(rows):
-            add(f"{lane}: stages", name, start, end)
-        ends: list[int] = []
-        for row in rows:
-            # Perfetto drops slices that overlap without nesting, as dependent launches do, so those get more tracks.
-            free = next((number for number, end in enumerate(ends) if end <= row["start_ns"]), len(ends))
-            ends[free : free + 1] = [row["start_ns"] + row["duration_ns"]]
-            details = {"name": row["name"], "stage": "/".join(row["path"]), "kind": row["kind"], "bytes": row["bytes"]}
-            track = f"{lane}: records" + f" ({free + 1})" * (free > 0)
-            add(track, row["short_name"], row["start_ns"], ends[free], record=details)
+    title = f"{phase} #{chosen.number} ({chosen.process})"
+    events: list[dict[str, Any]] = [{"ph": "M", "name": "process_name", "pid": 1, "args": {"name": title}}]
+    for tid, (name, slices) in enumerate(tracks.items(), 2):  # Perfetto would call number 1 the main thread
+        place = {"pid": 1, "tid": tid}
+        events.append({"ph": "M", "name": "thread_name", **place, "args": {"name": name}})
+        for each in slices:
+            times = {"ts": each.start / 1e3, "dur": (each.end - each.start) / 1e3}
+            events.append({"ph": "X", "name": each.name, **place, **times, "args": each.args})
     return {"displayTimeUnit": "ns", "traceEvents": events}
 
 
-def _stage_spans(rows: list[dict[str, Any]]) -> Iterator[tuple[str, int, int]]:
-    """Each unbroken run of records in a stage, outer stages first. A span ends no later than the next begins."""
-    spans: list[list[Any]] = []
-    open_spans: list[list[Any]] = []
-    for row in rows:
-        path, start, end = row["path"], row["start_ns"], row["start_ns"] + row["duration_ns"]
-        while open_spans and tuple(span[0] for span in open_spans) != path[: len(open_spans)]:
-            closed = open_spans.pop()
-            closed[2] = min(closed[2], start)
-        for name in path[len(open_spans) :]:
-            spans.append([name, start, end])
-            open_spans.append(spans[-1])
-        for span in open_spans:
-            span[2] = max(span[2], end)
-    return ((name, start, end) for name, start, end in spans)
+def _record_tracks(step: OneStep, records: StepRecords) -> list[list[_Slice]]:
+    """Perfetto drops slices that overlap without nesting, as dependent launches do, so those get more tracks."""
+    tracks: list[list[_Slice]] = []
+    shorten = cache(short_name)
+    columns = (records.start, records.end, records.name, records.path, records.kind, records.bytes)
+    for start, end, name, path, kind, size in zip(*(column.tolist() for column in columns), strict=True):
+        details = {"name": step.names[name], "stage": "/".join(step.paths[path]), "kind": KINDS[kind], "bytes": size}
+        if (track := next((each for each in tracks if each[-1].end <= start), None)) is None:
+            tracks.append(track := [])
+        track.append(_Slice(shorten(step.names[name]), start, end, {"record": details}))
+    return tracks
+
+
+def _stage_slices(step: OneStep, records: StepRecords) -> list[_Slice]:
+    """Each unbroken run of records in a stage, outer stages first. A slice ends no later than the next begins."""
+    slices: list[_Slice] = []
+    unfinished: list[_Slice] = []
+    for start, end, path_id in zip(records.start.tolist(), records.end.tolist(), records.path.tolist(), strict=True):
+        path = step.paths[path_id]
+        while tuple(each.name for each in unfinished) != path[: len(unfinished)]:
+            finished = unfinished.pop()
+            finished.end = min(finished.end, start)
+        for name in path[len(unfinished) :]:
+            slices.append(_Slice(name, start, end))
+            unfinished.append(slices[-1])
+        for each in unfinished:
+            each.end = max(each.end, end)
+    return slices
