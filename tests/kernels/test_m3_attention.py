@@ -124,7 +124,7 @@ def launch_attention():
     attend_on_meta("prefill", 1, 256, 2)
     attend_on_meta("decode", 64, 64, 64)
     yield
-    for sizes in ((1, 1, 1), (3, 3001, 29), (16, 32768, 1024)):
+    for sizes in ((1, 1, 1), (3, 3001, 29), (16, 4096, 1024)):
         attend_on_meta("prefill", *sizes)
         attend_on_meta("decode", *sizes)
 

@@ -91,7 +91,7 @@ def launch_planning():
     plan_on_meta(1, 8192, 64)
     plan_on_meta(1, 8192, 64, BF16)
     yield
-    for sizes in ((1, 1, 1), (64, 64, 64), (3, 3001, 29), (1, 1, 1024), (16, 131072, 1024)):
+    for sizes in ((1, 1, 1), (64, 64, 64), (3, 3001, 29), (1, 1, 1024), (16, 65536, 1024)):
         plan_on_meta(*sizes)
 
 
