@@ -16,7 +16,7 @@ from profile_run.profiler.workloads import Device, Results, Step, Switches, m3
 
 COPY_ELEMENTS = {False: 52_000_000, True: 53_600_000}
 GEMM_ROWS = 4096
-GEMM_DEPTH = {False: 2112, True: 2176}
+GEMM_DEPTH = {False: 2176, True: 2240}
 
 
 def build(shape: Shape, device: Device) -> dict[str, Step]:

@@ -15,7 +15,7 @@ from profile_run.profiler.parity import check_parity
 from profile_run.profiler.turns import Measure
 from profile_run.profiler.workloads import Step
 
-CONTEXT_BYTES = 3 * 2**29  # what a process takes beside its tensors: the context, the kernels and the tool's buffers
+CONTEXT_BYTES = 2**30  # what a process takes beside its tensors: the context, the kernels and the tool's buffers
 
 
 def prepare_check(build: Callable[[], Mapping[str, Step]], check: Check, count: int | None) -> Measure:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from profile_run.profiler.measuring import Runner, as_graph
+from profile_run.profiler.measuring import Graph, Runner
 from profile_run.profiler.serving import Entry, Pattern, plan_steps, step_phase
 from profile_run.profiler.workloads import Request, Stack, Switches
 
@@ -70,7 +70,7 @@ class Engine:
         inputs = self._stack.prepare([Request(entry.client, 1, self._pattern.longest) for entry in step])
         forward = partial(self._stack.forward, inputs, self._switches)
         forward()
-        return inputs, as_graph(forward, self._pool)
+        return inputs, Graph(forward, self._pool)
 
     def _decodes(self, step: Sequence[Entry]) -> bool:
         return step_phase(self._pattern, step) == "decode"

@@ -6,11 +6,11 @@ from typing import Any
 
 from profile_run.analysis import Comparison, read_trace, save_run
 from profile_run.profiler.backends import Backend, choose_backend
-from profile_run.profiler.catalog import find_fusions
+from profile_run.profiler.catalog import FUSIONS, WORKLOADS, find_fusions
 from profile_run.profiler.output import create_folder
 from profile_run.profiler.review import write_review
-from profile_run.profiler.schedule import DEFAULT_REPEATS, Turn, run_name
-from profile_run.profiler.trial import Progress, Trial
+from profile_run.profiler.schedule import DEFAULT_REPEATS, Progress, Turn, run_name
+from profile_run.profiler.trial import Trial
 from profile_run.profiler.workers import Run
 
 
@@ -34,6 +34,25 @@ def review_fusions(
     paths = record_runs(trial, choose_backend(backend), directory)
     progress("writing the review")
     return write_review(paths[0], paths[-1], directory, between=paths[1:-1])
+
+
+def review_every_fusion(
+    directory: Path,
+    *,
+    repeats: int = DEFAULT_REPEATS,
+    backend: str | None = None,
+    progress: Progress = lambda message: None,
+    **sizes: Any,
+) -> dict[str, Comparison]:
+    """For each workload, the review of all its fusions in turn, in a subfolder of its name."""
+    for workload in WORKLOADS.values():
+        workload.shape(**sizes)  # refuses a size now, not after the reviews before this one
+    create_folder(directory)
+    options: dict[str, Any] = {"in_turn": True, "repeats": repeats, "backend": backend, "progress": progress, **sizes}
+    own = {name: [each.name for each in FUSIONS.values() if each.workload == name] for name in WORKLOADS}
+    return {
+        workload: review_fusions(names, directory / workload, **options) for workload, names in own.items() if names
+    }
 
 
 def record_runs(trial: Trial, tool: Backend, directory: Path) -> list[list[Path]]:

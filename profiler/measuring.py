@@ -27,20 +27,25 @@ def warm_up(steps: Mapping[str, Step], switches: Switches) -> None:
 def step_runners(steps: Mapping[str, Step], switches: Switches) -> dict[str, Runner]:
     """For each phase, what runs one step: eagerly, or as a graph that is captured here."""
     eager = {phase: functools.partial(step.run, switches) for phase, step in steps.items()}
-    return {phase: as_graph(run) if steps[phase].graph else run for phase, run in eager.items()}
+    return {phase: Graph(run) if steps[phase].graph else run for phase, run in eager.items()}
 
 
-def as_graph(run: Runner, pool: Any = None) -> Runner:
-    """`torch.cuda.graph` would empty the allocator's cache, and the next eager step would wait to fill it again."""
-    graph = torch.cuda.CUDAGraph()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(_capture_stream()):
-        graph.capture_begin(pool)
-        try:
-            run()
-        finally:
-            graph.capture_end()
-    return graph.replay
+class Graph:
+    """Captures `run`; a call replays it. It holds on to `run`, since a graph knows only the addresses of its inputs."""
+
+    def __init__(self, run: Runner, pool: Any = None) -> None:
+        self._run, self._graph = run, torch.cuda.CUDAGraph()
+        # `torch.cuda.graph` would empty the allocator's cache, and the next eager step would wait to fill it again.
+        torch.cuda.synchronize()
+        with torch.cuda.stream(_capture_stream()):
+            self._graph.capture_begin(pool)
+            try:
+                run()
+            finally:
+                self._graph.capture_end()
+
+    def __call__(self) -> None:
+        self._graph.replay()
 
 
 def record_steps(runners: Mapping[str, Runner], paces: Mapping[str, Pace]) -> None:

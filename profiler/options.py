@@ -1,10 +1,13 @@
-"""The options that several commands share."""
+"""The options and exit statuses that several commands share."""
 
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
+
+GATE_FAILED = 1
+BAD_INPUT = 2
 
 
 class Format(StrEnum):

@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from profile_run.analysis import Comparison, read_trace, save_run
@@ -12,7 +12,7 @@ from .backends import CaptureError, Window, choose_backend
 from .capture import capture, check_request
 from .output import create_folder
 from .review import write_review
-from .schedule import DEFAULT_REPEATS, interleave, run_name
+from .schedule import DEFAULT_REPEATS, Progress, interleave, run_name
 from .watch import watch_cards
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def review_commands(
     marked: bool = False,
     delay_s: float | None = None,
     duration_s: float | None = None,
-    progress: Callable[[str], None] = lambda message: None,
+    progress: Progress = lambda message: None,
 ) -> Comparison:
     """Capture each command `repeats` times, and write the saved runs and the review to `directory`.
 

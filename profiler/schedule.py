@@ -1,10 +1,13 @@
 """The order of repeated runs, such that neither drift over time nor a faster card favours one variant."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from profile_run.analysis.errors import InputError
 
 DEFAULT_REPEATS = 4
+
+Progress = Callable[[str], None]  # told of each run as it starts
 
 
 class Turn(NamedTuple):

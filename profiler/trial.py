@@ -9,12 +9,11 @@ from .backends import Backend
 from .catalog import Fusion, Shape, Workload
 from .job import Check, Job, Record, Serve, Variant
 from .review import variant_names
-from .schedule import Turn, interleave
+from .schedule import Progress, Turn, interleave
 from .serving import Pattern
 from .watch import cards_in_use
 from .workers import Run, Workers
 
-Progress = Callable[[str], None]
 Keep = Callable[[Turn, Run, dict[str, Any]], None]
 
 logger = logging.getLogger(__name__)
@@ -48,6 +47,7 @@ class Trial:
             devices = _free_devices(check["twin_cards"])[: self._repeats]
             turns = interleave(len(self.variants), self._repeats, len(devices))
             tasks = [Serve(v, how) if isinstance(how, Pattern) else Record(v, check["paces"]) for v in self.variants]
+            sizes = {name: size for name, size in asdict(self._shape).items() if name != "steps"}
 
             def announce(number: int) -> None:
                 place = f" on GPU {devices[turns[number].card]}" * (len(devices) > 1)
@@ -56,7 +56,7 @@ class Trial:
             def keep_with_metadata(number: int, run: Run) -> None:
                 variant = turns[number].variant
                 facts = {
-                    "workload": {"name": self._workload.name, **asdict(self._shape)},
+                    "workload": {"name": self._workload.name, **sizes},
                     "fusions": self.variants[variant].fusions,
                     "cards": run.cards,
                 }

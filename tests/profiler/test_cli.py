@@ -103,6 +103,7 @@ def test_the_gate_fails_only_past_its_threshold(run, before, after):
         ("capture --before true --after no-such-program", "no-such-program: no such program"),
         ("fusion m4", "no fusion 'm4'"),
         ("fusion m3-selector -o .", "already exists"),
+        ("fusion --all --tokens 200000", "tokens must be from 1 to 131072"),
         ("fusion --all -o mine.txt", "already exists"),
         ("capture --backend torch --marked -o mine.txt/below -- true", "mine.txt/below: Not a directory"),
         ("capture -- no-such-program --help", "no-such-program: no such program"),
@@ -180,7 +181,7 @@ def test_history_follows_a_stage_until_it_is_gone(run, before, after):
 
 def test_export_writes_a_step(run, before):
     assert run("export", before, "--phase", "decode", "--step", 1)[:2] == (0, "step.json\n")
-    assert "decode step 1" in json.loads(Path("step.json").read_bytes())["traceEvents"][0]["args"]["name"]
+    assert "decode #1" in json.loads(Path("step.json").read_bytes())["traceEvents"][0]["args"]["name"]
     assert "no step 3 in prefill" in run("export", before, "--step", 3, "-o", "other.json")[2]
     assert not Path("other.json").exists()
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from profile_run.analysis import InputError
 from profile_run.profiler import engine
 from profile_run.profiler.serving import Pattern, plan_steps, serve, step_phase
-from profile_run.profiler.serving_review import ServingReview
+from profile_run.profiler.serving_comparison import ServingReview
 from profile_run.profiler.workloads import Stack
 
 small = st.integers(1, 9)
@@ -87,7 +87,7 @@ def test_the_engine_launches_a_step_ahead_and_leaves_a_running_steps_inputs_alon
 
     cuda = mock.Mock(Event=Event, stream=contextlib.nullcontext, synchronize=lambda: Event().synchronize())
     monkeypatch.setattr(engine, "torch", mock.Mock(cuda=cuda))
-    monkeypatch.setattr(engine, "as_graph", lambda run, pool: captures.append(run) or run)
+    monkeypatch.setattr(engine, "Graph", lambda run, pool: captures.append(run) or run)
     pattern = Pattern(6, 5, 2, 3, 4)
     plan = list(plan_steps(pattern))
     stack = Stack(lambda requests: Inputs(torch.tensor(requests)), lambda inputs, _: queued.append(inputs), dict)
