@@ -3,8 +3,9 @@
 These work on plain numpy arrays: importing pandas takes longer than analysing a quarter of a million kernels.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -26,6 +27,22 @@ class Columns:
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
         return cls(**{name: np.concatenate([vars(part)[name] for part in parts]) for name in vars(parts[0])})
+
+
+class Numbering(dict[Any, int]):
+    """Looking a key up gives it the next number, if it has none."""
+
+    def __missing__(self, key: Hashable) -> int:
+        self[key] = number = len(self)
+        return number
+
+    def of(self, keys: Iterable[Hashable]) -> Array:
+        return np.fromiter(map(self.__getitem__, keys), np.int32)
+
+
+def map_repeated(function: Callable[[Any], Any], values: Iterable[Hashable], dtype: type) -> Array:
+    """`function` of each value, called once per distinct value."""
+    return np.fromiter(map(cache(function), values), dtype)
 
 
 def run_starts(keys: Array) -> Array:

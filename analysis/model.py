@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .arrays import Array, Columns, dense_codes
+from .arrays import Array, Columns, Numbering, dense_codes
 
 NEVER = 2**62  # the end of a range that was not closed
 
@@ -101,11 +101,11 @@ def merge_traces(traces: Sequence[Trace]) -> Trace:
     """One trace holding the processes of all."""
     if len(traces) == 1:
         return traces[0]
-    name_ids: dict[str, int] = {}
+    name_ids = Numbering()
     parts: dict[str, list[Any]] = {table: [] for table in TABLES}
     process_count = thread_count = 0
     for trace in traces:
-        renamed = np.array([name_ids.setdefault(name, len(name_ids)) for name in trace.names], np.int32)
+        renamed = name_ids.of(trace.names)
         for table in TABLES:
             columns = vars(getattr(trace, table))
             changes = {key: renamed[columns[key]] for key in ("name", "domain") if key in columns}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from . import labels
-from .arrays import dense_codes
+from .arrays import Numbering, dense_codes
 from .labels import StepLabel
 from .model import Trace
 from .rules import Rules, StagePath, first_match
@@ -22,10 +22,10 @@ class RangeMeanings:
 
         # With emit_nvtx nearly every name is distinct, but few are once the operator's number is gone.
         name_ids = dense_codes(trace.ranges.name)[0]
-        numbers = {"": 0}
+        numbers = Numbering({"": 0})
         self._number = np.zeros(len(trace.names), np.intp)
         bare_names = (labels.without_operator_details(trace.names[name_id]) for name_id in name_ids.tolist())
-        self._number[name_ids] = [numbers.setdefault(name, len(numbers)) for name in bare_names]
+        self._number[name_ids] = numbers.of(bare_names)
 
         self._steps = [_step_of(name, rules) for name in numbers]
         ranks = [

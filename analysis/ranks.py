@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .arrays import Array, groups, pair_codes, sum_by
+from .arrays import Array, Numbering, groups, pair_codes, sum_by
 from .attribution import Attribution
 from .breakdown import Phase
 from .kinds import KINDS
@@ -58,8 +58,8 @@ class StageSpread:
 def rank_work(attribution: Attribution, breakdown: Mapping[str, Phase]) -> dict[str, list[RankWork]]:
     """For each phase, the work of each process that has steps in it."""
     work, paths, names = attribution.work, attribution.paths.paths, attribution.trace.names
-    keys: dict[tuple[str, int], int] = {}
-    key_of_step = np.array([keys.setdefault((step.label.phase, step.process), len(keys)) for step in attribution.steps])
+    keys = Numbering()
+    key_of_step = keys.of((step.label.phase, step.process) for step in attribution.steps)
     if not keys:
         return {}
     key, duration = key_of_step[work.step], work.end - work.start

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..arrays import Array, Columns, dense_codes, groups
+from ..arrays import Array, Columns, Numbering, dense_codes, groups
 from ..model import Calls, GraphNodes, Ranges, Records, Trace
 from ..wording import counted
 
@@ -24,15 +24,14 @@ class TraceBuilder:
     def __init__(self, format: str) -> None:
         self.metadata: dict[str, Any] = {"format": format}
         self.warnings: list[str] = []
-        self._name_ids = {"": 0}
+        self._name_ids = Numbering({"": 0})
         self._parts: dict[type, list[dict[str, Any]]] = {Records: [], Calls: [], Ranges: [], GraphNodes: []}
 
     def name_id(self, text: str) -> int:
-        return self._name_ids.setdefault(text, len(self._name_ids))
+        return self._name_ids[text]
 
     def name_ids(self, texts: Iterable[str]) -> Array:
-        known = self._name_ids
-        return np.array([known.setdefault(text, len(known)) for text in texts], np.int32)
+        return self._name_ids.of(texts)
 
     def add(self, table: type[Columns], **columns: Any) -> None:
         """Add rows. A single number stands for a whole column, and a column that is not given is 0."""

@@ -47,10 +47,8 @@ class CsvTable:
         if len(set(used)) < len(used):
             raise UnreadableError(f"has two columns named {max(used, key=used.count)}", self.path)
         try:
-            body = _LINE_END.split(file.read(), maxsplit=header.line + 1)[header.line + 1 :] or [b""]
-            rows = _EMPTY_ROW.sub(b"", b"\n" + body.pop()).decode(errors="replace").encode() + b"\n"
             self._table = pyarrow.csv.read_csv(
-                pyarrow.BufferReader(rows),
+                pyarrow.BufferReader(_rows_below(file, header)),
                 pyarrow.csv.ReadOptions(column_names=names, block_size=2**24),
                 pyarrow.csv.ParseOptions(delimiter=header.delimiter, newlines_in_values=True),
                 pyarrow.csv.ConvertOptions(
@@ -79,7 +77,7 @@ class CsvTable:
         if (found := self._column(candidates)) is None:
             return np.full(len(self), "", object)
         encoded = found[1].dictionary_encode()
-        return np.array(encoded.dictionary.to_pylist(), object)[encoded.indices.to_numpy()]
+        return np.array(encoded.dictionary.to_pylist(), object)[_to_numpy(encoded.indices)]
 
     def integers(self, *candidates: str) -> Array:
         """The first of these columns that the file has, or zeros. `Agent 4` reads as 4, and `17.0` as 17."""
@@ -87,7 +85,7 @@ class CsvTable:
             return np.zeros(len(self), np.int64)
         name, column = found
         try:
-            return column.cast(pyarrow.int64()).to_numpy()
+            return _to_numpy(column.cast(pyarrow.int64()))
         except pyarrow.ArrowInvalid:
             digits = pyarrow.compute.extract_regex(column, r"^(?:[A-Za-z]+[ -]|')?(?P<digits>\d{1,18})(?:[.,]0{1,2})?$")
         if digits.null_count:
@@ -98,8 +96,22 @@ class CsvTable:
                 else "is not a whole number"
             )
             raise UnreadableError(f"{value[:40]!r} under {name} {cause}", self.path)
-        return digits.field("digits").cast(pyarrow.int64()).to_numpy()
+        return _to_numpy(digits.field("digits").cast(pyarrow.int64()))
 
     def is_rounded(self, *candidates: str) -> bool:
         found = self._column(candidates)
         return bool(found and pyarrow.compute.any(pyarrow.compute.match_substring_regex(found[1], _ROUNDED)).as_py())
+
+
+def _rows_below(file: TraceFile, header: Header) -> bytes:
+    """As valid UTF-8, without empty rows. Each step replaces the last one's copy, as the file may be large."""
+    rows = b"\n".join([b"", *_LINE_END.split(file.read(), maxsplit=header.line + 1)[header.line + 1 :], b""])
+    rows = _EMPTY_ROW.sub(b"", rows)
+    text = rows.decode(errors="replace")
+    del rows
+    return text.encode()
+
+
+def _to_numpy(numbers: pyarrow.Array) -> Array:
+    """Arrow's own `to_numpy` imports pandas."""
+    return np.from_dlpack(numbers) if len(numbers) else np.zeros(0, np.int64)

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..arrays import Array
+from ..arrays import Array, Numbering
 from ..model import NEVER, Calls, Category, Ranges, Records, Trace
 from .builder import TraceBuilder
 from .chrome_json import ChromeTrace
@@ -18,9 +18,9 @@ _RECORD_CATEGORIES = {
     **dict.fromkeys(("gpu_memset", "Memset"), Category.MEMSET),
 }
 _CALL_CATEGORIES = {"cuda_runtime", "cuda_driver", "Runtime"}
-_WANTED = {*_RECORD_CATEGORIES, *_CALL_CATEGORIES, "user_annotation"}
 _OPERATOR_CATEGORIES = {"Operator", "cpu_op"}
-_OTHER_CATEGORIES = {*_OPERATOR_CATEGORIES, "python_function", "Trace"}
+_CANDIDATES = {*_RECORD_CATEGORIES, *_CALL_CATEGORIES, *_OPERATOR_CATEGORIES, "user_annotation"}
+_OTHER_CATEGORIES = {"python_function", "Trace"}
 _NOTHING = msgspec.Raw(b"null")
 
 
@@ -51,8 +51,8 @@ class _Wanted(msgspec.Struct, gc=False):
     name: str | None
     pid: int | float | str | None
     tid: int | float | str | None
-    ts: Decimal | None  # a double cannot hold nanoseconds since 1970
-    dur: Decimal | None
+    ts: msgspec.Raw
+    dur: msgspec.Raw
     args: _Arguments | None
 
 
@@ -66,6 +66,9 @@ class _Distributed(msgspec.Struct):
 
 _NO_ARGUMENTS = _Arguments()
 _WANTED_DECODER = msgspec.json.Decoder(list[_Wanted])
+_FLOATS_DECODER = msgspec.json.Decoder(list[float | None], strict=False)
+_DECIMALS_DECODER = msgspec.json.Decoder(list[Decimal | None])
+_EXACT_MICROSECONDS = 2**43  # below this, doubles are less than a nanosecond apart
 
 
 def read(file: TraceFile) -> Trace:
@@ -74,10 +77,13 @@ def read(file: TraceFile) -> Trace:
     chrome = ChromeTrace(file, _Event)
     is_kineto = False
     for batch in chrome:
-        wanted = [event for event in batch if event.cat in _WANTED]
-        wanted += [event for event in batch if event.cat in _OPERATOR_CATEGORIES and _is_annotation(event)]
-        is_kineto = is_kineto or bool(wanted) or any(event.cat in _OTHER_CATEGORIES for event in batch)
-        _add_events(builder, lanes, _decoded(wanted))
+        candidates = [event for event in batch if event.cat in _CANDIDATES]
+        wanted = [event for event in candidates if event.cat not in _OPERATOR_CATEGORIES or _is_annotation(event)]
+        is_kineto = is_kineto or bool(candidates) or any(event.cat in _OTHER_CATEGORIES for event in batch)
+        try:
+            _add_events(builder, lanes, _decoded(wanted))
+        except msgspec.DecodeError as error:
+            raise UnreadableError(f"an event is malformed ({error})") from error
     if not is_kineto and "schemaVersion" not in chrome.header:
         raise ForeignError("JSON, but it holds no events of the PyTorch profiler or rocprof")
 
@@ -105,33 +111,27 @@ def _is_annotation(operator: _Event) -> bool:
 
 def _decoded(events: list[_Event]) -> list[_Wanted]:
     text = msgspec.json.encode(events).decode(errors="replace")
-    try:
-        return [event for event in _WANTED_DECODER.decode(text) if event.ph == "X"]
-    except msgspec.DecodeError as error:
-        raise UnreadableError(f"an event is malformed ({error})") from error
+    return [event for event in _WANTED_DECODER.decode(text) if event.ph == "X"]
 
 
 class _Lanes:
     """Numbers for processes and threads. A file is one process, unless a tool has merged several ranks into it."""
 
     def __init__(self) -> None:
-        self.processes: dict[str, int] = {}
-        self._known: dict[tuple[Any, ...], tuple[int, int]] = {}
+        self.processes, self._threads = Numbering(), Numbering()
+        self._process_of_thread = np.zeros(0, np.int32)
 
     def of(self, events: list[_Wanted]) -> dict[str, Array]:
-        keys = [(event.pid, event.tid, (event.args or _NO_ARGUMENTS).rank) for event in events]
-        numbers = np.array([self._known.get(key) or self._add(key) for key in keys], np.int64).reshape(-1, 2)
-        return {"process": numbers[:, 0], "thread": numbers[:, 1]}
+        thread = self._threads.of([(event.pid, event.tid, (event.args or _NO_ARGUMENTS).rank) for event in events])
+        if len(self._threads) > len(self._process_of_thread):
+            self._process_of_thread = self.processes.of(_process_label(pid, rank) for pid, _, rank in self._threads)
+        return {"process": self._process_of_thread[thread], "thread": thread}
 
-    def _add(self, key: tuple[Any, ...]) -> tuple[int, int]:
-        pid, _, rank = key
-        label = ""
-        if rank is not None:  # TraceLens
-            label = f"rank {rank}"
-        elif isinstance(pid, str) and pid.startswith("["):  # SGLang: "[TP00] 1234"
-            label = pid[1:].partition("]")[0]
-        self._known[key] = self.processes.setdefault(label, len(self.processes)), len(self._known)
-        return self._known[key]
+
+def _process_label(pid: object, rank: object) -> str:
+    if rank is not None:  # TraceLens
+        return f"rank {rank}"
+    return pid[1:].partition("]")[0] if isinstance(pid, str) and pid.startswith("[") else ""  # SGLang: "[TP00] 1234"
 
 
 def _add_events(builder: TraceBuilder, lanes: _Lanes, events: list[_Wanted]) -> None:
@@ -148,7 +148,7 @@ def _add_events(builder: TraceBuilder, lanes: _Lanes, events: list[_Wanted]) -> 
         bytes=_integers([argument.bytes for argument in arguments]),
         **_times(records),
     )
-    calls = [event for event in events if event.cat in _CALL_CATEGORIES and event.ts is not None]
+    calls = [event for event in events if event.cat in _CALL_CATEGORIES and event.ts != _NOTHING]
     builder.add(
         Calls,
         start=_nanoseconds([event.ts for event in calls]),
@@ -167,20 +167,25 @@ def _times(events: list[_Wanted]) -> dict[str, Array]:
     return {"start": start, "end": np.where((start == -NEVER) | (duration == -NEVER), start - 1, start + duration)}
 
 
-def _nanoseconds(microseconds: list[Decimal | None]) -> Array:
-    """A time that is missing or absurd becomes `-NEVER`."""
-    most = NEVER // 1000
-    return np.array(
-        [
-            round(value * 1000) if value is not None and value.is_finite() and -most < value < most else -NEVER
-            for value in microseconds
-        ],
-        np.int64,
-    )
+def _nanoseconds(microseconds: list[msgspec.Raw]) -> Array:
+    """Exact, though a double cannot hold nanoseconds since 1970. A time that is missing or absurd becomes `-NEVER`."""
+    doubles = np.array(_FLOATS_DECODER.decode(msgspec.json.encode(microseconds)), float)
+    small = np.abs(doubles) < _EXACT_MICROSECONDS
+    fraction, whole = np.modf(np.where(small, doubles, 0))
+    ns = whole.astype(np.int64) * 1000 + np.rint(fraction * 1000).astype(np.int64)
+    doubtful = np.flatnonzero(~small | (ns / 1000 != doubles))
+    most = Decimal(NEVER // 1000)
+    ns[doubtful] = [
+        round(value * 1000) if value is not None and value.is_finite() and value.copy_abs() < most else -NEVER
+        for value in _DECIMALS_DECODER.decode(msgspec.json.encode([microseconds[row] for row in doubtful.tolist()]))
+    ]
+    return ns
 
 
 def _integers(values: list[Any]) -> Array:
     """Anything but a number that fits 64 bits becomes 0, which stands for none."""
+    if set(map(type, values)) == {int} and min(values) > -NEVER and max(values) < NEVER:
+        return np.array(values, np.int64)
     numbers = (
         int(value) if type(value) is str and value.isdecimal() and len(value) < 20 else value for value in values
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Array
+from ..arrays import Array, map_repeated
 from ..launches import ENCLOSING_RANGE
 from ..model import Calls, Category, Ranges
 from .builder import TraceBuilder
@@ -29,20 +29,17 @@ def kernel_name(name: str) -> str:
 
 
 def kernel_name_ids(builder: TraceBuilder, names: Iterable[str]) -> Array:
-    names = list(names)
-    cleaned = {name: kernel_name(name) for name in set(names)}
-    return builder.name_ids(cleaned[name] for name in names)
+    return map_repeated(lambda name: builder.name_id(kernel_name(name)), names, np.int32)
 
 
 def operation_categories(operations: Iterable[str]) -> Array:
     """The `Category` of each of roctracer's operations, or -1 for those that are not work, such as barriers."""
-    operations = list(operations)
     patterns = ((_MEMSET_OPERATION, Category.MEMSET), (_COPY_OPERATION, Category.MEMCPY), (_OTHER_OPERATION, -1))
-    categories = {
-        name: next((category for pattern, category in patterns if pattern.match(unquoted(name))), Category.KERNEL)
-        for name in set(operations)
-    }
-    return np.array([categories[name] for name in operations], np.int8)
+
+    def category_of(name: str) -> int:
+        return next((category for pattern, category in patterns if pattern.match(unquoted(name))), Category.KERNEL)
+
+    return map_repeated(category_of, operations, np.int8)
 
 
 def add_markers(builder: TraceBuilder, texts: Iterable[str], **columns: Any) -> None:
@@ -52,7 +49,7 @@ def add_markers(builder: TraceBuilder, texts: Iterable[str], **columns: Any) -> 
     """
     texts = list(texts)
     columns = {key: np.broadcast_to(value, len(texts)) for key, value in columns.items()}
-    is_range = (columns["end"] != columns["start"]) & np.array([not _CONTROL_CALL.match(text) for text in texts], bool)
+    is_range = (columns["end"] != columns["start"]) & ~map_repeated(_CONTROL_CALL.match, texts, bool)
     columns = {key: column[is_range] for key, column in columns.items()}
     correlation, end = columns.pop("correlation"), columns.pop("end")
     builder.add(Ranges, name=builder.name_ids(texts)[is_range], end=end, **columns)

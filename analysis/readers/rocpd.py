@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..arrays import Numbering
 from ..model import Calls, Category, Records, Trace
 from .builder import TraceBuilder
 from .database import Database, integer, text
@@ -19,13 +20,13 @@ def read(database: Database) -> Trace:
     if missing := {"kernels", "memory_copies", "regions"} - database.tables:
         raise UnreadableError(f"a rocpd database without its view {min(missing)!r}; rocprofv3 may not have finished")
     builder = TraceBuilder("rocpd")
-    processes: dict[tuple[str, int], int] = {}  # a merged database holds several runs, each with its guid
+    processes = Numbering()  # by guid and pid: a merged database holds several runs
 
     def select(view: str, where: str = "1", **columns: str) -> dict[str, Any]:
         shared = {key: integer(f'"{key}"') for key in ("pid", "start", "end")}
         rows = database.select(view, where, guid=text("guid"), correlation=integer("stack_id"), **shared, **columns)
         keys = zip(rows.pop("guid"), rows.pop("pid").tolist(), strict=True)
-        return rows | {"process": [processes.setdefault(key, len(processes)) for key in keys]}
+        return rows | {"process": processes.of(keys)}
 
     # All of a program's streams can be stream 0 when HIP is not traced; its queues still differ.
     stream = integer("nullif(stream_id, 0), queue_id")

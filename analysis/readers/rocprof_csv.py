@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ..arrays import Numbering, map_repeated
 from ..model import Calls, Category, Records, Trace
 from .builder import TraceBuilder
 from .csv_table import CsvTable, Header, find_header
@@ -58,14 +59,13 @@ def read(files: list[TraceFile]) -> list[Trace]:
 def _read_set(tables: list[tuple[str, CsvTable]], gpus: list[str]) -> Trace:
     builder = TraceBuilder("rocprof v1 or v2 CSV" if tables[0][0] == "legacy" else "rocprofv3 CSV")
     builder.set_gpus(gpus)
-    processes: dict[str, int] = {}  # files converted from a merged database tell processes apart by a Guid column
+    processes = Numbering()  # files converted from a merged database tell processes apart by a Guid column
     for content, table in tables:
         times = _times(builder, table)
         if content == "legacy":
             _add_legacy_kernels(builder, table, times)
             continue
-        process = np.array([processes.setdefault(guid, len(processes)) for guid in table.texts("guid")], np.int64)
-        rows = times | {"process": process, "correlation": table.integers("correlation_id")}
+        rows = times | {"process": processes.of(table.texts("guid")), "correlation": table.integers("correlation_id")}
         {"kernels": _add_kernels, "copies": _add_copies, "calls": _add_calls}[content](builder, table, rows)
     return builder.finish()
 
@@ -112,7 +112,7 @@ def _add_kernels(builder: TraceBuilder, table: CsvTable, rows: dict[str, Any]) -
 
 def _add_copies(builder: TraceBuilder, table: CsvTable, rows: dict[str, Any]) -> None:
     directions = table.texts("direction")
-    to_host = np.array([direction.endswith("TO_HOST") for direction in directions], bool)
+    to_host = map_repeated(lambda direction: direction.endswith("TO_HOST"), directions, bool)
     builder.add(
         Records,
         category=Category.MEMCPY,
@@ -125,7 +125,7 @@ def _add_copies(builder: TraceBuilder, table: CsvTable, rows: dict[str, Any]) ->
 
 def _add_calls(builder: TraceBuilder, table: CsvTable, rows: dict[str, Any]) -> None:
     names, rows = table.texts("function"), rows | {"thread": table.integers("thread_id")}
-    is_marker = np.array([domain.startswith("MARKER") for domain in table.texts("domain")], bool)
+    is_marker = map_repeated(lambda domain: domain.startswith("MARKER"), table.texts("domain"), bool)
     add_markers(builder, names[is_marker], **{key: column[is_marker] for key, column in rows.items()})
     builder.add(
         Calls, name=builder.name_ids(names[~is_marker]), **{key: column[~is_marker] for key, column in rows.items()}

@@ -1,6 +1,5 @@
 """rocprofv3's JSON, which is not a Chrome trace."""
 
-import codecs
 from typing import Any
 
 import msgspec
@@ -65,9 +64,7 @@ class _Document(msgspec.Struct):
 def read(file: TraceFile) -> Trace:
     builder = TraceBuilder("rocprofv3 JSON")
     try:
-        document = msgspec.json.decode(
-            file.read().removeprefix(codecs.BOM_UTF8).decode(errors="replace"), type=_Document
-        )
+        document = msgspec.json.decode(file.read().decode("utf-8-sig", errors="replace"), type=_Document)
         for number, process in enumerate(document.processes):
             _add_process(builder, number, process)
         return builder.finish(lambda number: f"pid {document.processes[number].metadata.get('pid', number)}")

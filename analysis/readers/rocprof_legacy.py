@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..arrays import Array
+from ..arrays import Array, map_repeated
 from ..model import Calls, Category, Ranges, Records, Trace
 from ..wording import counted
 from .builder import TraceBuilder
@@ -81,5 +81,5 @@ def add_dispatches(builder: TraceBuilder, rows: dict[str, Array]) -> None:
 
 def add_ranges(builder: TraceBuilder, rows: dict[str, Array]) -> None:
     is_range = ~np.isin(rows["end"] - rows["start"], (0, 1))  # a mark lasts 1 ns
-    rows = rows | {"name": builder.name_ids(map(unquoted, rows["name"]))}
+    rows = rows | {"name": map_repeated(lambda name: builder.name_id(unquoted(name)), rows["name"], np.int32)}
     builder.add(Ranges, **{key: column[is_range] for key, column in rows.items()})

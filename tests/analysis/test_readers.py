@@ -21,6 +21,7 @@ from trace_writers import (
     write_rocpd,
     write_rocprof_csv,
     write_rocprof_json,
+    write_rocprof_v1_json,
 )
 
 from profile_run.analysis import InputError, nsys_tool, read_trace, report
@@ -56,11 +57,41 @@ def refusal(*paths):
     return message
 
 
-@pytest.mark.parametrize("write", WRITERS)
+@pytest.mark.parametrize("write", [*WRITERS, write_rocprof_v1_json])
 def test_one_program_reads_the_same_in_every_format(program, tmp_path, write):
     result = report(write(program.shuffled(0), tmp_path))
     assert stages_of(result, "prefill") == STAGES
     assert result.breakdown["prefill"].steps == 2 and result.warnings == []
+
+
+def test_rocprof_v1_operations_that_start_together_take_the_arrows_in_turn(tmp_path):
+    program = Program()
+    for stage, ns in (("a", 100), ("b", 200), ("c", 400)):
+        with program.range(stage):
+            program.launch("kernel", ns, start=10_000_000)
+    path = write_rocprof_v1_json(program, tmp_path)
+    document = json.loads(path.read_bytes())
+    document["traceEvents"].pop()  # the head of the last arrow
+    path.write_text(json.dumps(document))
+    assert stages_of(report(path), "all") == {"a": (1, 100), "b": (1, 200), "unattributed": (1, 400)}
+
+
+@pytest.mark.parametrize(
+    ("microseconds", "ns"),
+    [
+        ("8796093022207.999", 8796093022207999),
+        ("8796093022208.001", 8796093022208001),
+        ("1695835535123456.789", 1695835535123456789),
+        ("1.0005", 1000),
+        ("1.0015", 1002),
+        ("1.5e3", 1500000),
+        ('"12.345"', 12345),
+    ],
+)
+def test_kineto_times_are_exact(tmp_path, microseconds, ns):
+    event = f'{{"ph": "X", "cat": "kernel", "name": "k", "ts": {microseconds}, "dur": 1}}'
+    (tmp_path / "trace.json").write_text(f'{{"traceEvents": [{event}]}}')
+    assert read_trace(tmp_path / "trace.json").records.start.tolist() == [ns]
 
 
 @pytest.mark.parametrize("write", WRITERS)

@@ -4,10 +4,11 @@ import csv
 import json
 import random
 import sqlite3
-from collections import namedtuple
+from collections import Counter, namedtuple
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import msgspec
 import pytest
 
 PLANTED = Path(__file__).parents[1] / "analysis" / "traces"
@@ -30,6 +31,7 @@ class Program:
         self.records, self.calls, self.ranges, self.nodes = [], [], [], []
         self.pid, self.tid = 100, 1
         self.host_time, self.gpu_time = 1000, 10_000_000
+        self.calls_by_pid = Counter()
 
     def tick(self):
         self.host_time += 10
@@ -48,7 +50,8 @@ class Program:
         self.tid = former
 
     def call(self, name):
-        correlation = 1 + sum(call.pid == self.pid for call in self.calls)
+        self.calls_by_pid[self.pid] += 1
+        correlation = self.calls_by_pid[self.pid]
         self.calls.append(Call(self.pid, self.tid, self.tick(), name, correlation))
         return correlation
 
@@ -158,7 +161,8 @@ def kineto_events(program):
 
 def write_kineto(program, folder, name="trace"):
     path = folder / f"{name}.json"
-    path.write_text(json.dumps({"schemaVersion": 1, "traceEvents": kineto_events(program)}, indent=1))
+    document = msgspec.json.encode({"schemaVersion": 1, "traceEvents": kineto_events(program)})
+    path.write_bytes(msgspec.json.format(document, indent=1))
     return path
 
 
@@ -195,6 +199,12 @@ def write_rocpd(program, folder, name="trace"):
     return write_database(folder / f"{name}_results.db", tables)
 
 
+def _write_csv(path, header, rows):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows([header.split(), *rows])
+    return path
+
+
 def write_rocprof_csv(program, folder, name="trace"):
     times = "Correlation_Id Start_Timestamp End_Timestamp"
     host = f"Domain Function Process_Id Thread_Id {times}"
@@ -217,8 +227,7 @@ def write_rocprof_csv(program, folder, name="trace"):
     }
     (folder / name).mkdir(exist_ok=True)
     for (table, header), rows in files.items():
-        with (folder / name / f"100_{table}_trace.csv").open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows([header.split(), *rows])
+        _write_csv(folder / name / f"100_{table}_trace.csv", header, rows)
     return folder / name
 
 
@@ -258,7 +267,7 @@ def write_rocprof_json(program, folder, name="trace"):
         },
     }
     path = folder / f"{name}_results.json"
-    path.write_text(json.dumps({"rocprofiler-sdk-tool": [process]}))
+    path.write_bytes(msgspec.json.encode({"rocprofiler-sdk-tool": [process]}))
     return path
 
 
@@ -272,9 +281,9 @@ def write_rpd(program, folder, name="trace"):
     calls = [(c.correlation, c.pid, c.tid, c.start, c.start + 5, strings[_hip(c.name)], 1) for c in program.calls]
     calls += [(n, r.pid, r.tid, r.start, r.end, 2, strings[r.name]) for n, r in enumerate(program.ranges, 10**6)]
     tables = {
-        "rocpd_string(string, id)": strings.items(),
-        "rocpd_api(id, pid, tid, start, end, apiName_id, args_id)": calls,
-        "rocpd_op(id, gpuId, queueId, start, end, description_id, opType_id)": [
+        "rocpd_string(string, id integer primary key)": strings.items(),
+        "rocpd_api(id integer primary key, pid, tid, start, end, apiName_id, args_id)": calls,
+        "rocpd_op(id integer primary key, gpuId, queueId, start, end, description_id, opType_id)": [
             (number, 2, r.stream, r.start, r.end, strings[r.name], strings[_operation(r)])
             for number, r in enumerate(program.records)
         ],
@@ -292,6 +301,38 @@ def write_rocprof_v1(program, folder, name="trace"):
         f"COPY({columns})": [(r.start, r.end, 1, 0, _operation(r), r.correlation) for r in _of(program, "memcpy")],
     }
     return write_database(folder / f"{name}.db", tables)
+
+
+def write_rocprof_v1_json(program, folder, name="trace"):
+    """Numbers are strings, a process id is a lane in the viewer, and an arrow joins each call to its records."""
+    lanes = {0: "Markers and Ranges", 1: "COPY", 2: "CPU HIP API", 6: "GPU0"}
+    events = [{}, *({"args": {"name": lane}, "ph": "M", "pid": n, "name": "process_name"} for n, lane in lanes.items())]
+
+    def add(name, lane, tid, start, end):
+        place = {"pid": str(lane), "tid": str(tid)}
+        arguments = {"BeginNs": str(start), "EndNs": str(end), **place, "Name": name}
+        events.append({"ph": "X", "name": name, **place, "ts": str(start / 1000), "args": arguments})
+
+    calls = {call.correlation: call for call in program.calls}
+    for r in program.ranges:
+        add(r.name, 0, r.tid, r.start, r.end)
+    for call in program.calls:
+        add(_hip(call.name), 2, call.tid, call.start, call.start + 5)
+    for number, r in enumerate(program.records):
+        lane, call = 6 if r.category == "kernel" else 1, calls[r.correlation]
+        add(r.name if r.category == "kernel" else _operation(r), lane, 1, r.start, r.end)
+        for ph, pid, tid, ns in (("s", 2, call.tid, call.start + 5), ("t", lane, 1, r.start)):
+            events.append({"ts": ns / 1000, "ph": ph, "id": number, "pid": pid, "tid": tid, "name": "dep"})
+    path = folder / f"{name}_v1.json"
+    path.write_bytes(msgspec.json.encode({"traceEvents": events}))
+    return path
+
+
+def write_rocprof_v2_csv(program, folder, name="trace"):
+    """Kernels only, so it is not among WRITERS."""
+    header = "GPU_ID Queue_ID PID TID Kernel_Name Start_Timestamp End_Timestamp"
+    rows = [(2, r.stream, r.pid, r.pid, r.name, r.start, r.end) for r in _of(program, "kernel")]
+    return _write_csv(folder / f"{name}.csv", header, rows)
 
 
 WRITERS = [write_nsys, write_kineto, write_rocpd, write_rocprof_csv, write_rocprof_json, write_rpd, write_rocprof_v1]
