@@ -12,7 +12,7 @@ from .errors import InputError
 from .labels import OUTSIDE_STEPS
 from .reporting import SCHEMA, PathLike, report
 from .rules import Rules, StagePath
-from .tables import Column, Table
+from .tables import Column, Table, printable
 from .wording import milliseconds_format, number, signed_percent
 
 
@@ -60,15 +60,17 @@ def stage_history(stage: str, runs: Sequence[PathLike], rules: PathLike | Rules 
         each = report(run, rules=rules)
         breakdowns.append({name: phase for name, phase in each.breakdown.items() if name != OUTSIDE_STEPS})
         metadata.append(each.metadata)
+        del each
     faults = screen(metadata, []).set_aside["before"]
 
-    points = []
+    points, warnings = [], differing_circumstances(metadata)
     for name in dict.fromkeys(name for breakdown in breakdowns for name in breakdown):
         phases = {place: breakdown[name] for place, breakdown in enumerate(breakdowns) if name in breakdown}
         tallies = {place: _find(stage, name, phase) for place, phase in phases.items()}
         times = {place: phases[place].ms_per_step(tally.ns) for place, tally in tallies.items()}
         if (first := next((place for place, tally in tallies.items() if tally.calls), None)) is None:
             continue
+        warnings += [printable(f"{run} has no phase {name}.") for place, run in enumerate(runs) if place not in phases]
         for place, tally in tallies.items():
             steps, ms = phases[place].steps, times[place]
             change = 100 * (ms / times[first] - 1) if place > first and times[first] else None
@@ -76,7 +78,7 @@ def stage_history(stage: str, runs: Sequence[PathLike], rules: PathLike | Rules 
             points.append(Point(name, os.fspath(runs[place]), place, steps, *figures, faults.get(place)))
     if not points:
         raise InputError(f"none of the runs has a stage or phase {stage!r}; `report` lists them")
-    return History(stage, points, differing_circumstances(metadata))
+    return History(stage, points, warnings)
 
 
 def _find(stage: str, phase_name: str, phase: Phase) -> Tally:

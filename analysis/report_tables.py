@@ -9,6 +9,7 @@ from .ranks import Rank, stage_spread
 from .reporting import Report
 from .rows import kernel_rows, kind_rows, phase_figures, rank_stage_rows, stage_rows, tally_figures
 from .rules import StagePath
+from .stage_paths import UNATTRIBUTED
 from .tables import Column, Row, Table
 from .wording import counted, milliseconds, milliseconds_format, number
 
@@ -68,7 +69,7 @@ def rank_table(ranks: Sequence[Rank], most: int = MOST_RANKS) -> Table:
     """If there are too many, the stragglers and then those that compute longest."""
     shown = set(heapq.nlargest(most, range(len(ranks)), lambda n: (bool(ranks[n].straggler), ranks[n].compute_ms)))
     time_format = milliseconds_format(max(rank.total_ms for rank in ranks))
-    titles = {"total_ms": "ms/step", "span_ms": "span", "compute_ms": "compute"}
+    titles = {"total_ms": "total ms", "span_ms": "span", "compute_ms": "compute"}
     notes = omitted(len(ranks) - len(shown), "faster rank")
     if any(rank.collective_ms for rank in ranks):
         titles |= {"collective_ms": "collectives", "waiting_ms": "of it waiting", "holds_up_ms": "holds others up"}
@@ -106,6 +107,8 @@ def stage_table(report: Report, name: str, most: int = MOST_STAGES) -> Table:
     if any(row["note"] for row in rows):
         columns.append(Column("note", ""))
     notes = omitted(len(phase.stages) - len(shown), "smaller stage")
+    if name != OUTSIDE_STEPS and list(phase.stages) == [(UNATTRIBUTED,)]:
+        notes.append("For stages, open NVTX, ROCTx or record_function ranges, or name kernels in a --rules file.")
     return Table(columns, rows, phase_title(name, counted(phase.steps, "step")), [*notes, *time_notes(name, phase)])
 
 

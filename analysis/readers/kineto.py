@@ -1,5 +1,6 @@
 """PyTorch profiler (Kineto) traces, from CUDA and ROCm."""
 
+import re
 from decimal import Decimal
 from typing import Any
 
@@ -83,7 +84,10 @@ def read(file: TraceFile) -> Trace:
         try:
             _add_events(builder, lanes, _decoded(wanted))
         except msgspec.DecodeError as error:
-            raise UnreadableError(f"an event is malformed ({error})") from error
+            cause = re.sub(r"\$\[\d+\]\.?", "", str(error)).replace(
+                "``", "`ts` or `dur`"
+            )  # the index is within a batch
+            raise UnreadableError(f"an event is malformed ({cause})") from error
     if not is_kineto and "schemaVersion" not in chrome.header:
         raise ForeignError("JSON, but it holds no events of the PyTorch profiler or rocprof")
 

@@ -6,7 +6,7 @@ import pytest
 from markdown_it import MarkdownIt
 from trace_writers import PLANTED, Program, write_nsys
 
-from profile_run.analysis import InputError, compare, render, report
+from profile_run.analysis import InputError, compare, render, report, stage_history
 from profile_run.analysis.tables import FORMATS, Column, Table, format_table
 
 AWKWARD = ["<b>a</b> | *b* _c_ `d` [e](f) &amp; \\ ~~g~~", "=cmd()", "@SUM(A1)", "[red]x[/red]", '"größe", 注意']
@@ -85,3 +85,23 @@ def test_a_long_table_says_what_it_leaves_out(tmp_path):
         program.stage(f"f{number}", 1000 + number)
     output = render(report(write_nsys(program, tmp_path)))
     assert "\nf99 " in output and "\nf39 " not in output and "Not shown: 40 smaller stages" in output
+
+
+def test_a_trace_without_ranges_says_how_to_get_stages(tmp_path):
+    program = Program()
+    program.launch("kernel", 100)
+    assert "For stages, open NVTX" in render(report(write_nsys(program, tmp_path, "bare")))
+    program.stage("mlp", 100)
+    assert "For stages" not in render(report(write_nsys(program, tmp_path, "marked")))
+
+
+def test_a_history_names_the_runs_that_lack_a_phase(tmp_path):
+    runs = []
+    for phase in ("decode", "prefill"):
+        program = Program()
+        with program.range(phase):
+            program.stage("mlp", 100)
+        runs.append(write_nsys(program, tmp_path, phase))
+    history = stage_history("decode", runs)
+    assert [point.run for point in history.points] == [str(runs[0])]
+    assert history.warnings == [f"{runs[1]} has no phase decode."]
