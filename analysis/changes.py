@@ -62,7 +62,10 @@ class Change:
 
 @dataclass(frozen=True)
 class Replacement:
-    """The stages that appeared in one parent, against those that vanished from it."""
+    """The stages that appeared in one parent, against those that vanished from it.
+
+    Records of the parent's own, outside its stages, take part under the parent's name.
+    """
 
     parent: StagePath
     removed: list[str]
@@ -127,16 +130,20 @@ def compare_phase(
         return change_between(old, new, rows, withheld, drift)
 
     phases = [each.phase for each in (*before, *after)]
-    stages = {path: change(_of_stages, [path], withheld_in_parts) for path in stage_union(phases)}
+    stages = {path: change(_of_stage, path, withheld_in_parts) for path in stage_union(phases)}
     by_parent: dict[StagePath, dict[str, list[str]]] = defaultdict(lambda: {"removed": [], "added": []})
     for path, each in stages.items():
         if each.verdict in PRESENCE_VERDICTS:
             by_parent[path[:-1]][each.verdict].append(path[-1])
     replacements = []
     for parent, names in by_parent.items():
+        parts = [(_of_stage, (*parent, name)) for name in names["removed"] + names["added"]]
+        has_own_records = any(parent in phase.kernels for phase in phases)
+        if has_own_records and (own := change(_of_own_records, parent, withheld_in_parts).verdict) in names:
+            names[own].append(parent[-1])
+            parts.append((_of_own_records, parent))
         if all(names.values()):
-            paths = [(*parent, name) for name in names["removed"] + names["added"]]
-            replacements.append(Replacement(parent, **names, change=change(_of_stages, paths, withheld_in_parts)))
+            replacements.append(Replacement(parent, **names, change=change(_of_parts, parts, withheld_in_parts)))
     return PhaseChange(
         before_steps=sum(each.phase.steps for each in before),
         after_steps=sum(each.phase.steps for each in after),
@@ -184,10 +191,24 @@ def _drift(before: Sequence[Capture], after: Sequence[Capture]) -> float:
     )
 
 
-def _of_stages(phase: Phase, paths: list[StagePath]) -> Tally:
-    """The sum of the stages' deviations bounds that of their sum."""
-    tallies = [phase.stages.get(path, Tally()) for path in paths]
-    calls, ns, busy_ns, deviation_ns, _ = map(sum, zip(*tallies, strict=True))
+def _of_stage(phase: Phase, path: StagePath) -> Tally:
+    return phase.stages.get(path, Tally())
+
+
+def _of_own_records(phase: Phase, path: StagePath) -> Tally:
+    """Their deviation is not kept, but those of the stage and its children together bound it."""
+    kernels, whole = phase.kernels.get(path, ()), _of_stage(phase, path)
+    if not kernels:
+        return Tally()
+    children = [tally for child, tally in phase.stages.items() if child[:-1] == path]
+    ns = sum(kernel.ns for kernel in kernels)
+    deviation_ns = sum(tally.step_deviation_ns for tally in (whole, *children))
+    return Tally(sum(kernel.calls for kernel in kernels), ns, min(ns, whole.busy_ns), deviation_ns)
+
+
+def _of_parts(phase: Phase, parts: list[tuple[Callable[[Phase, StagePath], Tally], StagePath]]) -> Tally:
+    """The sum of the parts' deviations bounds that of their sum."""
+    calls, ns, busy_ns, deviation_ns, _ = map(sum, zip(*(of(phase, path) for of, path in parts), strict=True))
     return Tally(calls, ns, busy_ns, deviation_ns)
 
 

@@ -7,10 +7,11 @@
 """
 
 import argparse
+import itertools
 import os
 import random
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +25,13 @@ from profile_run.profiler.fusion import record_runs
 from profile_run.profiler.terminal import progress_lines
 from profile_run.profiler.trial import Trial
 
-PLANTED = ("copy_once", "gemm_once", "gemm_in_every_layer")
+PLANTED = ("gemm_in_every_layer", "gemm_once", "copy_once")
+REPEATS = (1, 2, 3, 4, 6)
 RANDOM_REVIEWS = 500
 
 Runs = Sequence[analysis.Report]
 Review = Sequence[Runs]
+Phases = dict[str, PhaseChange]
 
 
 class Planted(Workload):
@@ -46,62 +49,54 @@ def capture(directory: Path, repeats: int, layers: int | None) -> None:
 def judge(directory: Path) -> None:
     in_order = sorted(directory.glob("*.db"), key=lambda path: (len(path.name), path.name))
     pools = [[analysis.report(path) for path in in_order if path.name.startswith(side)] for side in SIDES]
-    print(f"{len(pools[0])} plain and {len(pools[1])} planted processes\n")
-    numbers = [Column("us", "µs a call", "{:.1f}"), Column("planted", "planted", "{:+.2f}%")]
-    spread = Column("deviation", "from process to process", "{:.2%}")
-    print(format_table(Table([Column("stage"), Column("phase"), *numbers, spread], list(plants(pools))), "markdown"))
-    columns = [Column("repeats", number_format=str), Column("reviews"), Column("alarms", "false alarms", str)]
-    found = [Column(stage, f"{stage} found", "{:.1%}") for stage in PLANTED]
-    print("\n" + format_table(Table(columns + found, list(rates(pools))), "markdown"))
-
-
-def plants(pools: Review) -> Iterator[dict[str, Any]]:
-    """What was planted, as all the processes together measure it."""
-    for name, phase in compare_steps(pools).items():
-        for stage in PLANTED:
-            change = phase.stages[stage,]
-            sides = [[run.breakdown[name].stages[stage,].ns for run in pool] for pool in pools]
-            yield {
-                "stage": stage,
-                "phase": name,
-                "us": 1e3 * change.before_ms_per_step / change.before_calls_per_step,
-                "planted": change.change_percent,
-                "deviation": statistics.fmean(statistics.stdev(ns) / statistics.fmean(ns) for ns in sides),
-            }
-
-
-def rates(pools: Review) -> Iterator[dict[str, Any]]:
-    generator = random.Random(0)
-    for repeats in (1, 2, 3, 4, 6):
-        if len(pools[0]) < 2 * repeats:
-            return
-        groups = [group for pool in pools for group in disjoint_groups(pool, 2 * repeats)]
-        pairs = list(zip(*(disjoint_groups(pool, repeats) for pool in pools), strict=True))
-        yield {"repeats": repeats, "reviews": "disjoint", **count([(each[::2], each[1::2]) for each in groups], pairs)}
+    generator, counts = random.Random(0), [count for count in REPEATS if 2 * count <= len(pools[0])]
+    alarms, found = [], {}
+    for repeats in counts:
+        disjoint = [group for pool in pools for group in disjoint_groups(pool, 2 * repeats)]
         draws = [generator.sample(pool, 2 * repeats) for pool in pools for _ in range(RANDOM_REVIEWS // 2)]
-        planted = [[generator.sample(pool, repeats) for pool in pools] for _ in range(RANDOM_REVIEWS)]
-        yield {"repeats": repeats, "reviews": "random", **count([(each[::2], each[1::2]) for each in draws], planted)}
+        alarms.append({"repeats": str(repeats), "random": false_alarms(draws), "disjoint": false_alarms(disjoint)})
+        planted = [compare_steps([generator.sample(pool, repeats) for pool in pools]) for _ in range(RANDOM_REVIEWS)]
+        found[f"found at {repeats}"] = planted
+
+    print(f"{len(pools[0])} plain and {len(pools[1])} planted processes. False alarms, and then the planted stages:\n")
+    print(format_table(Table([Column(key) for key in alarms[0]], alarms), "markdown"), end="\n\n")
+    columns = [Column("stage"), Column("phase"), Column("us", "µs", "{:.0f}"), Column("planted", "planted", "{:+.1f}%")]
+    columns += [Column("spread", "spread", "{:.2%}"), *(Column(key, key, "{:.0%}") for key in found)]
+    print(format_table(Table(columns, list(plants(pools, found))), "markdown"))
 
 
-def count(identical: Sequence[Review], planted: Sequence[Review]) -> dict[str, Any]:
-    alarms = sum(
-        any(
-            change.verdict in ("faster", "slower")
-            for phase in compare_steps(review).values()
-            for change in (phase.total, *phase.stages.values())
-        )
-        for review in identical
+def false_alarms(groups: Sequence[Runs]) -> str:
+    """Each group is of identical processes, and is reviewed as every other one against the rest."""
+    reviews = (compare_steps([group[::2], group[1::2]]).values() for group in groups)
+    verdicts = (
+        {each.verdict for phase in phases for each in (phase.total, *phase.stages.values())} for phases in reviews
     )
-    phases = [phase for review in planted for phase in compare_steps(review).values()]
-    found = {stage: statistics.fmean(phase.stages[stage,].verdict == "slower" for phase in phases) for stage in PLANTED}
-    return {"alarms": f"{alarms} of {len(identical):,}", **found}
+    return f"{sum(bool(each & {'faster', 'slower'}) for each in verdicts)} of {len(groups)}"
+
+
+def plants(pools: Review, reviews: Mapping[str, Sequence[Phases]]) -> Iterator[dict[str, Any]]:
+    """What was planted, as all the processes together measure it, and the share of each set of reviews that find it."""
+    layers, phases = pools[0][0].metadata["workload"]["layers"], compare_steps(pools)
+    for stage, phase in itertools.product(PLANTED, phases):
+        change = phases[phase].stages[stage,]
+        sides = [[run.breakdown[phase].stages[stage,].ns for run in pool] for pool in pools]
+        yield {
+            "stage": stage,
+            "phase": phase,
+            "us": 1e3 * change.before_ms_per_step / (1 if stage.endswith("once") else layers),
+            "planted": change.change_percent,
+            "spread": statistics.fmean(statistics.stdev(ns) / statistics.fmean(ns) for ns in sides),
+        } | {
+            key: statistics.fmean(review[phase].stages[stage,].verdict == "slower" for review in each)
+            for key, each in reviews.items()
+        }
 
 
 def disjoint_groups(runs: Runs, size: int) -> list[Runs]:
     return [runs[first : first + size] for first in range(0, len(runs) - size + 1, size)]
 
 
-def compare_steps(review: Review) -> dict[str, PhaseChange]:
+def compare_steps(review: Review) -> Phases:
     return {name: phase for name, phase in analysis.compare(*review).changes.items() if name != "other"}
 
 

@@ -27,7 +27,7 @@ class Engine:
         shapes = {(step_phase(pattern, step), *(entry.new for entry in step)): step for step in plan_steps(pattern)}
         # A running graph's inputs cannot be refreshed, so each step in flight has a graph of its own.
         self._graphs = {
-            len(step): deque(self._capture(step) for _ in range(IN_FLIGHT))
+            len(step): deque(self._capture(len(step)) for _ in range(IN_FLIGHT))
             for (phase, *_), step in shapes.items()
             if phase == "decode"
         }
@@ -66,8 +66,10 @@ class Engine:
         forward()
         return inputs
 
-    def _capture(self, step: Sequence[Entry]) -> tuple[Any, Runner]:
-        inputs = self._stack.prepare([Request(entry.client, 1, self._pattern.longest) for entry in step])
+    def _capture(self, batch: int) -> tuple[Any, Runner]:
+        """On the highest rows and the greatest length, which bound those of every replay."""
+        rows = range(self._pattern.concurrency)[-batch:]
+        inputs = self._stack.prepare([Request(row, 1, self._pattern.longest) for row in rows])
         forward = partial(self._stack.forward, inputs, self._switches)
         forward()
         return inputs, Graph(forward, self._pool)

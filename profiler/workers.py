@@ -6,8 +6,6 @@ side by side. Then each measures while all the others are blocked, and at the en
 
 import logging
 import os
-import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -21,16 +19,15 @@ from typing import Any, Self
 
 from profile_run.analysis.errors import InputError
 
-from .backends import Backend, CaptureError
-from .capture import capture
-from .channel import REPLIES, Channel
+from .backends import Backend
 from .job import Job
 from .pace import LONGEST_REST_S
 from .turns import NoRoomError
 from .watch import watch_cards
+from .worker_process import WorkerProcess
 
 LARGEST_WAVE = 24
-HOST_BYTES_PER_WORKER = 2**32  # about twice what one holds
+HOST_BYTES_PER_WORKER = 2**32  # a generous allowance for PyTorch, the GPU libraries and the capture tool
 # -P keeps the working directory off the import path, where a user's `profiler.py` or `torch/` could shadow ours.
 WORKER_COMMAND = [sys.executable, "-P", "-m", "profile_run.profiler.worker"]
 
@@ -54,7 +51,7 @@ class Workers:
 
     def __init__(self, module: str, tool: Backend | None, expected: int) -> None:
         self._module, self._tool, self._expected = module, tool, expected
-        self._waiting: deque[_Worker] = deque()
+        self._waiting: deque[WorkerProcess] = deque()
         self._wave_size = _wave_size()
 
     def __enter__(self) -> Self:
@@ -98,7 +95,7 @@ class Workers:
 
     def _measure(
         self,
-        wave: dict[int, "_Worker"],
+        wave: dict[int, WorkerProcess],
         jobs: Sequence[Job],
         announce: Callable[[int], None],
         keep: Callable[[int, Run], None],
@@ -127,7 +124,8 @@ class Workers:
     def _start_workers(self, wanted: int) -> None:
         while len(self._waiting) < min(wanted, self._wave_size):
             folder = Path(tempfile.mkdtemp(dir=self._scratch))
-            self._waiting.append(_Worker(folder, self._module, self._tool, self._threads))
+            command = [*WORKER_COMMAND, str(folder), self._module]
+            self._waiting.append(WorkerProcess(command, folder, self._tool, self._threads))
             self._cleanup.callback(self._waiting[-1].dismiss)
 
 
@@ -149,7 +147,7 @@ def _fitting(jobs: Sequence[Job], room: int) -> int:
     return len(jobs)
 
 
-def _prepare(wave: dict[int, "_Worker"], jobs: Sequence[Job]) -> None:
+def _prepare(wave: dict[int, WorkerProcess], jobs: Sequence[Job]) -> None:
     """If one fails, all have left their cards by the time that its error is raised."""
     try:
         for number, worker in wave.items():
@@ -163,52 +161,3 @@ def _prepare(wave: dict[int, "_Worker"], jobs: Sequence[Job]) -> None:
         for worker in wave.values():
             worker.traces.exception()
         raise
-
-
-class _Worker:
-    """The runner's side of `turns.take_turn`."""
-
-    def __init__(self, folder: Path, module: str, tool: Backend | None, threads: ThreadPoolExecutor) -> None:
-        self._channel = Channel.to_worker(folder)
-        self._pid, self._busy = 0, False
-        # Until the process has ended, so that one that is yet to open its end is not taken for one that has closed it.
-        held_open = os.open(folder / REPLIES, os.O_RDWR)
-        self.traces = threads.submit(_run_process, [*WORKER_COMMAND, str(folder), module], folder, tool)
-        self.traces.add_done_callback(lambda _: os.close(held_open))
-
-    def wait_until_started(self) -> None:
-        self._pid = self._pid or self.answer()["pid"]
-
-    def order(self, message: object) -> None:
-        self._busy = True
-        self._channel.send(message)
-
-    def answer(self) -> dict[str, Any]:
-        reply = self._channel.receive()
-        self._busy = False
-        if reply is None:
-            self.traces.result()
-            raise CaptureError("the workload ended without a result; its own messages are above")
-        if "error" in reply:
-            raise (NoRoomError if reply["no_room"] else InputError)(reply["error"])
-        return reply
-
-    def dismiss(self) -> None:
-        """A worker that is waiting leaves by itself; one in the middle of an order is ended."""
-        self._channel.close()
-        if self._busy and not self.traces.done():
-            with suppress(ProcessLookupError):
-                os.kill(self._pid, signal.SIGTERM)
-        self._busy = False
-
-
-def _run_process(command: list[str], folder: Path, tool: Backend | None) -> list[Path]:
-    if tool is None:
-        status = subprocess.run(command, stdout=subprocess.DEVNULL, start_new_session=True).returncode
-        traces = []
-    else:
-        result = capture(command, folder / "traces", backend=tool, marked=True, quiet=True)
-        status, traces = result.returncode, result.traces
-    if status:
-        raise CaptureError(f"the workload stopped with status {status}; its own messages are above")
-    return traces

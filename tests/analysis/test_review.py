@@ -4,6 +4,7 @@ import itertools
 import random
 
 import pytest
+from made_up_runs import write_run
 from trace_writers import Program, write_nsys
 
 from profile_run.analysis import compare, render, report
@@ -125,6 +126,18 @@ def test_a_stage_is_shown_against_those_it_replaced(capture):
     assert (replacement["before"]["calls_per_step"], replacement["verdict"]) == (2, "faster")
     worse = compare(before, capture({"packed": 60_000, "norm": 5000, "mlp": 900_000}))
     assert [line.split(" 0")[0] for line in worse.regressions(10)] == ["prefill: packed in place of q + kv"]
+
+
+def test_a_stage_that_takes_over_its_childrens_work_is_shown_against_them(tmp_path):
+    stays, goes = {("producer", "rope"): [7], ("plan", "select"): [5]}, {("plan", "copy"): [4]}
+    split = write_run(tmp_path / "a.db", {("producer", "main"): [80], ("producer", "index"): [20], **stays, **goes})
+    fused = write_run(tmp_path / "b.db", {("producer",): [90], **stays})
+    headlines = [compare(*sides).headline()[0].split(";")[0] for sides in ((split, fused), (fused, split))]
+    assert headlines == [
+        "prefill: producer in place of main + index 0.3000 → 0.2700 ms per step (−10.0%)",
+        "prefill: main + index in place of producer 0.2700 → 0.3000 ms per step (+11.1%)",
+    ]
+    assert [each.parent[-1] for each in compare(split, fused).changes["prefill"].replacements] == ["producer"]
 
 
 def test_a_stage_is_set_against_the_ceilings(capture):
