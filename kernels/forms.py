@@ -17,7 +17,7 @@ _PLAIN = frozenset((int, float, bool, str, type(None)))
 
 def members(value: Any) -> Iterable[Any] | None:
     """What a tuple, list or dataclass holds; None for anything else."""
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return value
     fields = getattr(type(value), "__dataclass_fields__", None)
     return None if fields is None else [getattr(value, name) for name in fields]

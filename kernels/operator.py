@@ -3,7 +3,7 @@
     @operator("scale", writes=("total",))
     def scale(x: Tensor, total: Tensor, factor: float) -> Tensor:
         check_tensor("x", x, ("rows", 128), FLOAT32)
-        out = torch.empty_like(x)
+        out = x.new_empty(x.shape)
         if x.numel() == 0 or tracing():
             return out
         launch(scale_kernel, (cdiv(len(x), 32),), x, out, total, factor, num_warps=4)

@@ -125,7 +125,8 @@ class Recipe:
     def run(self, buffers: list[torch.Tensor]) -> None:
         """`buffers` holds the arguments' tensors and then the results."""
         device = self.device
-        check_device(self._first_name, device)
+        if device.index is not None and device.index != torch.cuda.current_device():
+            check_device(self._first_name, device)
         if self._scratch_bytes:
             buffers.append(torch.empty(self._scratch_bytes, dtype=torch.uint8, device=device))
         self._run(Memory(buffers, [buffer.data_ptr() for buffer in buffers], self._stream_of(device.index)))

@@ -75,21 +75,21 @@ class Launch:
     """A compiled Triton kernel, called with bare addresses: that spares most of the cost of `kernel[grid](...)`."""
 
     def __init__(self, kernel: Any, grid: Sequence[int], arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        self._kernel, self._grid, self._options = kernel, (*grid, 1, 1)[:3], options
+        self.kernel, self.grid, self.options = kernel, (*grid, 1, 1)[:3], options
         rest = kernel.params[len(arguments) :]
         self._stand_ins = (*arguments, *(options.pop(each.name, each.default) for each in rest))
 
     def start_compiling(self) -> None:
-        self._compiled = self._kernel.warmup(*self._stand_ins, grid=self._grid, **self._options)
+        self._compiled = self.kernel.warmup(*self._stand_ins, grid=self.grid, **self.options)
 
     def bind(self, locate: Locate) -> None:
         compiled = self._compiled.result() if isinstance(self._compiled, triton.FutureKernel) else self._compiled
-        self._run = compiled[self._grid]
-        self._arguments = None if 0 in self._grid else Arguments(self._stand_ins, locate)
+        self._run = compiled[self.grid]
+        self.arguments = None if 0 in self.grid else Arguments(self._stand_ins, locate)
 
     def __call__(self, memory: Memory) -> None:
-        if self._arguments:
-            self._run(*self._arguments.with_addresses(memory.addresses), stream=memory.stream)
+        if self.arguments:
+            self._run(*self.arguments.with_addresses(memory.addresses), stream=memory.stream)
 
 
 def compile_together(launches: Sequence[Launch]) -> None:

@@ -10,7 +10,14 @@ from profile_run.kernels.attention.paging import Pages, Queries
 from profile_run.kernels.attention.portable import Biases, paged_attention
 from profile_run.kernels.attention.prefill_hopper import paged_attention_prefill
 from profile_run.kernels.attention.softmax import Destination
-from profile_run.kernels.attention.tiles import Job, Precision, Tiles, choose_splits, choose_tiles
+from profile_run.kernels.attention.tiles import (
+    Job,
+    Precision,
+    Tiles,
+    choose_heads_per_program,
+    choose_splits,
+    choose_tiles,
+)
 from profile_run.kernels.checks import is_aligned
 from profile_run.kernels.operator import launch, target_card
 from profile_run.kernels.ragged import cdiv, count_tiles, next_power_of_2
@@ -58,6 +65,8 @@ def attend(call: Call, max_queries: int, max_keys: int, *, fp8_config: bool, sin
     group = num_heads // num_kv_heads
     card = target_card()
     gluon = card.hopper and suits_gluon(call)
+    whole_prompt = num_requests == 1 and max_keys <= num_tokens and call.causal and not call.window
+    prompt_tokens = num_tokens if whole_prompt else 0
     if call.window:
         max_keys = min(max_keys, call.window + max_queries)
 
@@ -79,13 +88,22 @@ def attend(call: Call, max_queries: int, max_keys: int, *, fp8_config: bool, sin
             tiles = choose_tiles(card, job, precision_of(call, fp8_config), head_dim, gluon=gluon)
             programs = max(cdiv(num_tokens * group, tiles.rows), 1 if gluon and decodes else num_requests)
         splits = choose_splits(card, tiles, programs * num_kv_heads, max_keys, single_launch=single_launch)
-        launch_tiles(call, tiles, splits if wanted else 0, min_tokens=2 if decodes else 1)
+        launch_tiles(call, tiles, splits if wanted else 0, prompt_tokens=prompt_tokens, min_tokens=2 if decodes else 1)
 
 
 def launch_tiles(
-    call: Call, tiles: Tiles, num_splits: int, *, min_tokens: int = 1, selection: tuple | None = None
+    call: Call,
+    tiles: Tiles,
+    num_splits: int,
+    *,
+    prompt_tokens: int,
+    min_tokens: int = 1,
+    selection: tuple | None = None,
 ) -> None:
-    """One kernel and the merge of its splits; no splits only compiles. The options are `paged_attention_prefill`'s."""
+    """One kernel and the merge of its splits; no splits only compiles.
+
+    `prompt_tokens` is 0 unless the work is one whole prompt. The other options are `paged_attention_prefill`'s.
+    """
     num_tokens, num_heads, head_dim = call.queries.q.shape
     _, page_size, num_kv_heads, _ = call.keys.data.shape
     num_requests = call.block_table.shape[0]
@@ -105,7 +123,9 @@ def launch_tiles(
         if tiles.kernel == "prefill":
             registers = 512 // (tiles.rows // 64 + 1) // 8 * 8  # the warpgroups then trade them among themselves
             ring = (tiles.stages, call.keys.stride_token)
-            launch(paged_attention_prefill, grid, *arguments, *ring, min_tokens, selection, maxnreg=registers)
+            heads = choose_heads_per_program(target_card(), tiles, prompt_tokens * group, num_kv_heads)
+            grid = (grid[0] // heads, num_splits)
+            launch(paged_attention_prefill, grid, *arguments, *ring, min_tokens, heads, selection, maxnreg=registers)
         else:
             options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
             if tiles.waves_per_eu is not None:

@@ -12,33 +12,17 @@ _SPLITS_PER_PASS = tl.constexpr(16)
 _BYTES_PER_SPLIT = 2048  # of one program: 16 for each of its threads, which then add their splits without shuffles
 
 
-@triton.jit(do_not_specialize=("num_rows", "num_splits", "num_requests"))
-def attention_merge(
-    partials_ptr,
-    maxima_ptr,
-    sums_ptr,
-    cu_seqlens_q_ptr,
-    to,
-    num_rows,
-    num_splits,
-    num_requests,
-    HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    ROWS: tl.constexpr,
-    HAS_GAPS: tl.constexpr,
-    BY_REQUEST: tl.constexpr,
-):
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    live = row < num_rows
-    token, head = row // HEADS, row % HEADS
-    first = token.to(tl.int64) * num_splits * HEADS + head
-    if BY_REQUEST:
-        end = tl.load(cu_seqlens_q_ptr + token + 1, mask=live, other=0)
-        token = tl.load(cu_seqlens_q_ptr + token, mask=live, other=0)
-        live &= end - token == 1
-    elif cu_seqlens_q_ptr is not None:
-        live &= token < tl.load(cu_seqlens_q_ptr + num_requests)
+@triton.jit
+def merge_rows(partials, to, entry, token, head, live, num_splits, SHAPE: tl.constexpr, HAS_GAPS: tl.constexpr):
+    """Merge the splits of each (`entry`, `head`) of the partials into that head of `token`.
+
+    With `HAS_GAPS`, a split whose maximum is −inf was never written and is not read.
+    """
+    HEADS: tl.constexpr = SHAPE[0]
+    HEAD_DIM: tl.constexpr = SHAPE[1]
+    CHANNELS: tl.constexpr = SHAPE[2]
+    ROWS: tl.constexpr = head.shape[0]
+    first = entry.to(tl.int64) * num_splits * HEADS + head
     channel = tl.arange(0, CHANNELS)[None, :]
     row_max = tl.full((ROWS,), -float("inf"), tl.float32)
     row_sum = tl.zeros((ROWS,), tl.float32)
@@ -47,16 +31,48 @@ def attention_merge(
         split = start + tl.arange(0, _SPLITS_PER_PASS)[None, :]
         index = first[:, None] + split * HEADS
         wanted = (split < num_splits) & live[:, None]
-        maxima = tl.load(maxima_ptr + index, mask=wanted, other=-float("inf"))
+        maxima = tl.load(partials.maxima + index, mask=wanted, other=-float("inf"))
         if HAS_GAPS:
             wanted = maxima != -float("inf")
         inside = wanted[:, :, None] & (channel < HEAD_DIM)[None, :, :]
-        partials = tl.load(partials_ptr + index[:, :, None] * HEAD_DIM + channel[None, :, :], mask=inside, other=0.0)
-        sums = tl.load(sums_ptr + index, mask=wanted, other=0.0)
+        shares = tl.load(partials.acc + index[:, :, None] * HEAD_DIM + channel[None, :, :], mask=inside, other=0.0)
+        sums = tl.load(partials.sums + index, mask=wanted, other=0.0)
         weights, decay, row_max, _ = softmax_step(maxima, 1.0, row_max, row_sum)
         row_sum = row_sum * decay + tl.sum(weights * sums, 1)
-        acc = acc * decay[:, None] + tl.sum(weights[:, :, None] * partials.to(tl.float32), 1)
+        acc = acc * decay[:, None] + tl.sum(weights[:, :, None] * shares.to(tl.float32), 1)
     store_output(to, (acc, row_max, row_sum), token, head, live, channel, HEAD_DIM)
+
+
+@triton.jit(do_not_specialize=("num_rows", "num_splits", "num_requests"))
+def attention_merge(
+    partials,
+    to,
+    cu_seqlens_q_ptr,
+    num_rows,
+    num_splits,
+    num_requests,
+    SHAPE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BY_REQUEST: tl.constexpr,
+):
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    live = row < num_rows
+    entry, head = row // SHAPE[0], row % SHAPE[0]
+    token = entry
+    if BY_REQUEST:
+        end = tl.load(cu_seqlens_q_ptr + entry + 1, mask=live, other=0)
+        token = tl.load(cu_seqlens_q_ptr + entry, mask=live, other=0)
+        live &= end - token == 1
+    elif cu_seqlens_q_ptr is not None:
+        live &= token < tl.load(cu_seqlens_q_ptr + num_requests)
+    merge_rows(partials, to, entry, token, head, live, num_splits, SHAPE, False)
+
+
+def merge_tile(partials: Partials) -> tuple[tuple[int, int, int], int]:
+    """`merge_rows`' `SHAPE`, and how many rows a program should give it."""
+    _, _, heads, head_dim = partials.acc.shape
+    channels = next_power_of_2(head_dim)
+    return (heads, head_dim, channels), max(_BYTES_PER_SPLIT // (channels * partials.acc.itemsize), 1)
 
 
 def allocate_partials(out: torch.Tensor, tokens: int, splits: int, dtype: torch.dtype = torch.float32) -> Partials:
@@ -68,23 +84,12 @@ def allocate_partials(out: torch.Tensor, tokens: int, splits: int, dtype: torch.
 
 
 def merge_partials(
-    partials: Partials,
-    to: Destination,
-    *,
-    has_gaps: bool = False,
-    cu_seqlens_q: torch.Tensor | None = None,
-    by_request: bool = False,
+    partials: Partials, to: Destination, *, cu_seqlens_q: torch.Tensor | None = None, by_request: bool = False
 ) -> None:
-    """With `has_gaps`, rows whose maximum is −inf were never written and are not read.
-
-    With `cu_seqlens_q`, tokens past the last request are left alone. With `by_request` too, the partials are a
+    """With `cu_seqlens_q`, tokens past the last request are left alone. With `by_request` too, the partials are a
     request's, not a token's, and only the requests of one token are merged. Without tokens, this only compiles.
     """
-    tokens, splits, heads, head_dim = partials.acc.shape
-    channels = next_power_of_2(head_dim)
-    rows = max(_BYTES_PER_SPLIT // (channels * partials.acc.element_size()), 1)
-    num_requests = 0 if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
-    sizes = (tokens * heads, splits, num_requests, heads, head_dim, channels, rows)
-    launch(
-        attention_merge, (cdiv(tokens * heads, rows),), *partials[:3], cu_seqlens_q, to, *sizes, has_gaps, by_request
-    )
+    entries, splits, heads, _ = partials.acc.shape
+    shape, rows = merge_tile(partials)
+    sizes = (entries * heads, splits, 0 if cu_seqlens_q is None else len(cu_seqlens_q) - 1)
+    launch(attention_merge, (cdiv(entries * heads, rows),), partials, to, cu_seqlens_q, *sizes, shape, rows, by_request)

@@ -62,7 +62,7 @@ def locate_rows(
     seq_lens_ptr,
     num_requests,
     lanes,
-    KV_HEADS: tl.constexpr,
+    num_kv_heads,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
 ):
@@ -70,10 +70,10 @@ def locate_rows(
     # Late queries see the most keys. Starting them first leaves the short programs to level the load at the end.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     request, first_token, num_tokens, first_row = locate_tile(
-        cu_seqlens_ptr, num_requests, program // KV_HEADS, lanes, ROWS, GROUP
+        cu_seqlens_ptr, num_requests, program // num_kv_heads, lanes, ROWS, GROUP
     )
     context = tl.load(seq_lens_ptr + request) - num_tokens
-    return program % KV_HEADS, request, first_token, first_row, num_tokens * GROUP, context
+    return program % num_kv_heads, request, first_token, first_row, num_tokens * GROUP, context
 
 
 @triton.jit

@@ -2,7 +2,12 @@
 
 One warpgroup walks the page table and fills rings of key and value tiles in shared memory. The others take 64 rows
 each and alternate between the tensor cores and the softmax, out of step with one another, so that both stay busy.
-Tiles are visited from the diagonal backwards.
+Tiles are visited from the diagonal backwards. A program may take several KV heads in turn, with the rings kept full.
+
+A softmax may subtract any number that keeps its weights in range, so most tiles skip the search for their maximum and
+the rescaling of earlier results: they use the maximum found last. A tile whose weights then come out too large is
+done again the usual way, as are the rest of its head's. That maximum is never above the true one, so nothing more
+underflows.
 
 FP8 values are widened to float16 on their way in. Hopper's FP8 product would need them transposed, and it keeps only
 about 14 bits of its running sum, which loses the later keys of a long context.
@@ -14,9 +19,10 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from profile_run.kernels.attention.paging import VARYING, hide_keys, locate_keys, locate_rows, score_scale
-from profile_run.kernels.attention.softmax import softmax_step, store_rows
+from profile_run.kernels.attention.softmax import store_rows
 
 ROWS = gl.constexpr(64)
+_NO_MAXIMUM = gl.constexpr(-3e38)  # finite, so that a hidden key's weight is zero and not NaN
 
 
 @gluon.constexpr_function
@@ -93,7 +99,7 @@ def _widen(ring, step):
 
 @gluon.jit
 def _produce(rings, cache, seen, start, end, STRIDE_TOKEN: gl.constexpr, PAGE_SIZE: gl.constexpr):
-    k_ptr, v_ptr, table_ptr, stride_page = cache
+    k_ptr, v_ptr, table_ptr, stride_page, stride_head, num_heads = cache
     TILE: gl.constexpr = rings[0][0].shape[1]
     HEAD_DIM: gl.constexpr = rings[0][0].shape[2]
     VECTOR: gl.constexpr = 128 // k_ptr.dtype.element_ty.primitive_bitwidth
@@ -108,15 +114,23 @@ def _produce(rings, cache, seen, start, end, STRIDE_TOKEN: gl.constexpr, PAGE_SI
     in_run = gl.arange(0, RUN, gl.SliceLayout(0, RUNS))[None, :]
     channel = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, COPY))[None, :]
     next_page = gl.load(table_ptr + first // PAGE_SIZE, mask=(first < seen[1]) & (start < end), other=0)
-    for step in range(end - start):
+    tile, head = end - 1, gl.to_tensor(0)
+    num_steps = (end - start) * num_heads
+    for step in range(num_steps):
         # Widen before multiplying: page * stride passes 2**31 on a large cache.
         offset = next_page.to(gl.int64) * stride_page + (first.to(gl.uint32) % PAGE_SIZE).to(gl.int64) * STRIDE_TOKEN
+        offset += head.to(gl.int64) * stride_head
         offset = gl.convert_layout((offset + in_run * STRIDE_TOKEN).reshape(TILE), gl.SliceLayout(1, COPY), True)
         offsets = gl.multiple_of(offset, VECTOR)[:, None] + channel
         used = ((in_run >= seen[0] - first) & (in_run < seen[1] - first)).reshape(TILE)
         used = gl.convert_layout(used, gl.SliceLayout(1, COPY), True)[:, None]
         first -= TILE
-        next_page = gl.load(table_ptr + gl.maximum(first, 0) // PAGE_SIZE)
+        tile -= 1
+        if tile < start:
+            first += (end - start) * TILE
+            tile = end - 1
+            head += 1
+        next_page = gl.load(table_ptr + gl.minimum(first, seen[1] - 1).to(gl.uint32) // PAGE_SIZE)
         _fetch(rings[0], step, k_ptr + offsets, used)
         _fetch(rings[1], step, v_ptr + offsets, used)
         async_copy.commit_group()
@@ -126,8 +140,8 @@ def _produce(rings, cache, seen, start, end, STRIDE_TOKEN: gl.constexpr, PAGE_SI
             _widen(rings[1], step - 1)
     async_copy.wait_group(0)
     if start < end:
-        _widen(rings[0], end - start - 1)
-        _widen(rings[1], end - start - 1)
+        _widen(rings[0], num_steps - 1)
+        _widen(rings[1], num_steps - 1)
 
 
 @gluon.jit
@@ -143,10 +157,53 @@ def _consume(work, SHAPE: gl.constexpr, INDEX: gl.constexpr):
         _attend(work, SHAPE, INDEX)
     else:
         # A warpgroup with no rows only passes the tiles on.
-        for step in range(bounds[3] - bounds[0]):
+        for step in range((bounds[3] - bounds[0]) * rows[5]):
             for i in gl.static_range(2):
                 _acquire(rings[i], step)
                 _release(rings[i], step)
+
+
+@gluon.jit
+def _copied_rows(rows, GROUP: gl.constexpr, COPY: gl.constexpr):
+    """Each row's token and head within its group. Rows past the last repeat it."""
+    first_token, first_row, num_rows = rows
+    row = gl.minimum(first_row + gl.arange(0, ROWS, gl.SliceLayout(1, COPY)), num_rows - 1)
+    return (first_token + row // GROUP).to(gl.int64), row % GROUP
+
+
+@gluon.jit
+def _load_queries(queries, rows, kv_head, GROUP: gl.constexpr, HEAD_DIM: gl.constexpr):
+    COPY: gl.constexpr = gl.BlockedLayout(
+        [1, 128 // queries.q.dtype.element_ty.primitive_bitwidth], [8, 4], [4, 1], [1, 0]
+    )
+    token, head = _copied_rows(rows, GROUP, COPY)
+    offset = token * queries.stride_token + (kv_head * GROUP + head).to(gl.int64) * queries.stride_head
+    return gl.load(queries.q + offset[:, None] + gl.arange(0, HEAD_DIM, gl.SliceLayout(0, COPY))[None, :])
+
+
+@gluon.jit
+def _load_chosen(selection, rows, kv_head, GROUP: gl.constexpr):
+    """A bit for each tile that a row attends to."""
+    COPY: gl.constexpr = gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0])
+    token, _ = _copied_rows(rows, GROUP, COPY)
+    ids_ptr = selection[0] + token * selection[1] + kv_head.to(gl.int64) * selection[2]
+    ids = gl.load(ids_ptr[:, None] + gl.arange(0, 16, gl.SliceLayout(0, COPY))[None, :]).to(gl.int64)
+    return gl.reduce_or(gl.where((ids >= 0) & (ids < 64), 1 << ids, 0), 1)
+
+
+@gluon.jit
+def _hide_keys(scores, first_row, context, end_key, SHAPE: gl.constexpr):
+    """Bits 1 and 2 of a key come from the thread. Without them it is a constant, and needs no register."""
+    position = context + (first_row + gl.arange(0, ROWS, gl.SliceLayout(1, scores.type.layout))) // SHAPE[0]
+    key = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
+    return hide_keys(scores, key & ~6, position[:, None] - (key & 6), end_key - (key & 6), SHAPE[1], SHAPE[2])
+
+
+@gluon.jit
+def _in_range(sums, dtype: gl.constexpr):
+    """Whether all the warpgroup's weights, which add up to `sums`, suit that type. NaN does not."""
+    outside = gl.where(sums <= (2.0**15 if dtype == gl.float16 else 2.0**40), 0, 1)
+    return gl.max(gl.max(outside.reshape(4, 2, 8, 4), 1).reshape(128)) == 0
 
 
 @gluon.jit
@@ -154,68 +211,74 @@ def _attend(work, SHAPE: gl.constexpr, INDEX: gl.constexpr):
     rings, q_tiles, queries, to, partials, selection, rows, end_key, bounds = work
     GROUP: gl.constexpr = SHAPE[0]
     WINDOW: gl.constexpr = SHAPE[1]
-    CAUSAL: gl.constexpr = SHAPE[2]
     k_ring, v_ring = rings
-    kv_head, first_token, first_row, num_rows, context = rows
+    first_head, first_token, first_row, num_rows, context, num_heads = rows
     TILE: gl.constexpr = k_ring[0].shape[1]
     HEAD_DIM: gl.constexpr = k_ring[0].shape[2]
-    BITS: gl.constexpr = q_tiles.dtype.primitive_bitwidth
-    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE, 256 // BITS])
+    SCORES: gl.constexpr = gl.NVMMADistributedLayout(
+        [3, 0], [4, 1], [16, TILE, 256 // q_tiles.dtype.primitive_bitwidth]
+    )
     OUTPUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HEAD_DIM, 16])
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, OUTPUT, 2)
     ROW: gl.constexpr = gl.SliceLayout(1, OUTPUT)
-    COPY: gl.constexpr = gl.BlockedLayout([1, 128 // BITS], [8, 4], [4, 1], [1, 0])
     first_row += INDEX * ROWS
+    own_rows = first_token, first_row, num_rows
 
-    copied = gl.minimum(first_row + gl.arange(0, ROWS, gl.SliceLayout(1, COPY)), num_rows - 1)
-    q_row = (first_token + copied // GROUP).to(gl.int64) * queries.stride_token
-    q_row += (kv_head * GROUP + copied % GROUP).to(gl.int64) * queries.stride_head
     q = q_tiles.index(INDEX)
-    q.store(gl.load(queries.q + q_row[:, None] + gl.arange(0, HEAD_DIM, gl.SliceLayout(0, COPY))[None, :]))
-    hopper.fence_async_shared()
-    gl.thread_barrier()
-
-    chosen = None
-    if selection is not None:
-        ids_row = (first_token + copied // GROUP).to(gl.int64) * selection[1] + kv_head.to(gl.int64) * selection[2]
-        ids = gl.load(selection[0] + ids_row[:, None] + gl.arange(0, 16, gl.SliceLayout(0, COPY))[None, :]).to(gl.int64)
-        chosen = gl.reduce_or(gl.where((ids >= 0) & (ids < 64), 1 << ids, 0), 1)
-        chosen = gl.convert_layout(chosen, gl.SliceLayout(1, SCORES))
-
+    q.store(_load_queries(queries, own_rows, first_head, GROUP, HEAD_DIM))
     scale = score_scale(queries)
-    position = (context + (first_row + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))) // GROUP)[:, None]
-    key = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :]
-    row_max = gl.full([ROWS], -float("inf"), gl.float32, gl.SliceLayout(1, SCORES))
-    sums = _sum_in_thread(gl.zeros([ROWS, TILE], gl.float32, SCORES))
     unset = gl.zeros([ROWS, TILE], gl.float32, SCORES)
-    acc = gl.zeros([ROWS, HEAD_DIM], gl.float32, OUTPUT)
-    end = bounds[3]
-    # Three runs of tiles: the diagonal, those that every row sees in full, and the window's edge.
-    for run in gl.static_range(3 if WINDOW else 2):
-        for step in range(end - bounds[3 - run], end - bounds[2 - run]):
-            k = _acquire(k_ring, step)
-            scores = hopper.warpgroup_mma(q, k.permute((1, 0)), unset, use_acc=False)
-            _release(k_ring, step)
-            if run != 1:
-                first_key = (end - 1 - step) * TILE
-                scores = hide_keys(scores, key, position - first_key, end_key - first_key, WINDOW, CAUSAL)
-            taking = None if selection is None else (chosen >> (end - 1 - step) & 1) != 0
-            weights, decay, row_max, _ = softmax_step(scores, scale, row_max, 0.0, taking)
-            sums *= gl.convert_layout(decay, gl.SliceLayout(1, sums.type.layout))[:, None]
-            sums += _sum_in_thread(weights)
-            p = gl.convert_layout(weights.to(v_ring[0].dtype), WEIGHTS, assert_trivial=True)
-            acc *= gl.convert_layout(decay, ROW, assert_trivial=True)[:, None]
-            acc = hopper.warpgroup_mma(p, _acquire(v_ring, step), acc)
-            _release(v_ring, step)
+    step = 0
+    for kv_head in range(first_head, first_head + num_heads):
+        hopper.fence_async_shared()
+        gl.thread_barrier()
+        if selection is not None:
+            chosen = gl.convert_layout(_load_chosen(selection, own_rows, kv_head, GROUP), gl.SliceLayout(1, SCORES))
+        row_max = gl.full([ROWS], _NO_MAXIMUM, gl.float32, gl.SliceLayout(1, SCORES))
+        sums = _sum_in_thread(unset)
+        acc = gl.zeros([ROWS, HEAD_DIM], gl.float32, OUTPUT)
+        tile = bounds[3] - 1
+        exact_from = tile - 1  # the first tile alone may show a row too few keys to go by
+        # Three runs of tiles: the diagonal, those that every row sees in full, and the window's edge.
+        for run in gl.static_range(3 if WINDOW else 2):
+            while tile >= bounds[2 - run]:
+                scores = hopper.warpgroup_mma(q, _acquire(k_ring, step).permute((1, 0)), unset, use_acc=False)
+                if run != 1:
+                    scores = _hide_keys(scores, first_row, context - tile * TILE, end_key - tile * TILE, SHAPE)
+                ignoring = False if selection is None else (chosen >> tile & 1) == 0
+                accepted = tile >= exact_from
+                if accepted:
+                    new_max = gl.where(ignoring, row_max, gl.maximum(row_max, gl.max(scores, 1) * scale))
+                    decay, row_max = gl.exp2(row_max - new_max), new_max
+                    sums *= gl.convert_layout(decay, gl.SliceLayout(1, sums.type.layout))[:, None]
+                    acc *= gl.convert_layout(decay, ROW, assert_trivial=True)[:, None]
+                weights = gl.exp2(scores * scale - gl.where(ignoring, float("inf"), row_max)[:, None])
+                added = _sum_in_thread(weights)
+                p = gl.convert_layout(weights.to(v_ring[0].dtype), WEIGHTS, assert_trivial=True)
+                if not accepted:
+                    accepted = _in_range(added, p.dtype)
+                if accepted:
+                    _release(k_ring, step)
+                    sums += added
+                    acc = hopper.warpgroup_mma(p, _acquire(v_ring, step), acc)
+                    _release(v_ring, step)
+                    step += 1
+                    tile -= 1
+                else:
+                    exact_from = 0
 
-    row = first_row + gl.arange(0, ROWS, ROW)
-    row_max, row_sum = gl.convert_layout(row_max, ROW), gl.convert_layout(gl.sum(sums, 1), ROW)
-    token, head = first_token + row // GROUP, kv_head * GROUP + row % GROUP
-    channel = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, OUTPUT))[None, :]
-    store_rows(to, partials, (acc, row_max, row_sum), token, head, row < num_rows, channel, HEAD_DIM)
+        next_queries = _load_queries(
+            queries, own_rows, gl.minimum(kv_head + 1, first_head + num_heads - 1), GROUP, HEAD_DIM
+        )
+        row = first_row + gl.arange(0, ROWS, ROW)
+        results = acc, gl.convert_layout(row_max, ROW), gl.convert_layout(gl.sum(sums, 1), ROW)
+        token, head = first_token + row // GROUP, kv_head * GROUP + row % GROUP
+        channel = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, OUTPUT))[None, :]
+        store_rows(to, partials, results, token, head, row < num_rows, channel, HEAD_DIM)
+        q.store(next_queries)
 
 
-@gluon.jit(do_not_specialize=(*VARYING, "min_tokens"))
+@gluon.jit(do_not_specialize=(*VARYING, "min_tokens", "heads_per_program"))
 def paged_attention_prefill(
     queries,
     keys,
@@ -239,17 +302,19 @@ def paged_attention_prefill(
     STAGES: gl.constexpr,
     STRIDE_TOKEN: gl.constexpr,
     min_tokens,
+    heads_per_program,
     selection,
 ):
-    """Serves the requests of at least `min_tokens` tokens and leaves the others.
+    """Serves the requests of at least `min_tokens` tokens and leaves the others. `heads_per_program` counts KV heads.
 
     A `selection` is `(ids, stride_token, stride_head, end_position)`, where `ids[token, KV head]` lists the 16 tiles,
     out of the first 64, that a token attends to. Tokens from `end_position` on are left too.
     """
     lanes = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
     kv_head, request, first_token, first_row, num_rows, context = locate_rows(
-        queries.cu_seqlens, seq_lens_ptr, num_requests, lanes, KV_HEADS, GROUP, PROGRAM_ROWS
+        queries.cu_seqlens, seq_lens_ptr, num_requests, lanes, KV_HEADS // heads_per_program, GROUP, PROGRAM_ROWS
     )
+    kv_head *= heads_per_program
     if selection is not None:
         num_rows = gl.minimum(num_rows, (selection[3] - context) * GROUP)
     if first_row >= num_rows or num_rows < min_tokens * GROUP:
@@ -269,9 +334,9 @@ def paged_attention_prefill(
     k_ptr = keys.data + kv_head.to(gl.int64) * keys.stride_head
     v_ptr = values.data + kv_head.to(gl.int64) * values.stride_head
     table_ptr += request.to(gl.int64) * stride_table
-    rows = kv_head, first_token, first_row, num_rows, context
+    rows = kv_head, first_token, first_row, num_rows, context, heads_per_program
     work = rings, q_tiles, queries, to, partials, selection, rows, seen[1], bounds
-    cache = k_ptr, v_ptr, table_ptr, keys.stride_page
+    cache = k_ptr, v_ptr, table_ptr, keys.stride_page, keys.stride_head, heads_per_program
     SHAPE: gl.constexpr = (GROUP, WINDOW, CAUSAL)
     if CONSUMERS == 3:
         gl.warp_specialize(

@@ -26,7 +26,7 @@ class Tiles:
 # The gfx950 rows are the values that AITER publishes, and have not been run here.
 TABLE = {
     ("hopper", "prefill"): Tiles("prefill", 192, 128, 4, 2),
-    ("hopper", "prefill-fp8"): Tiles("prefill", 192, 128, 4, 2),
+    ("hopper", "prefill-fp8"): Tiles("prefill", 192, 128, 4, 3),
     ("hopper", "prefill-fp8-cache"): Tiles("prefill", 128, 128, 4, 2),
     ("hopper", "prefill-wide-fp8-cache"): Tiles("prefill", 128, 32, 4, 3),
     ("hopper", "prefill-wide"): Tiles("prefill", 128, 64, 4, 2),
@@ -50,6 +50,7 @@ _MAX_SINGLE_LAUNCH_KEYS_WHEN_FULL = 2048
 _MAX_KEYS_PER_SPLIT = 8192  # in decode: longer runs leave the card idle behind the longest request of a ragged batch
 _MAX_SPLITS = 64
 _MAX_WAVES = 8
+_MIN_WAVES = 4
 
 
 def choose_tiles(card: Card, job: Job, precision: Precision, head_dim: int, *, gluon: bool) -> Tiles:
@@ -73,3 +74,13 @@ def choose_splits(card: Card, tiles: Tiles, programs: int, max_keys: int, *, sin
         # A graph is captured at the longest context, and its short requests pay for every empty split.
         splits = min(splits, cdiv(_MAX_WAVES * wave, programs))
     return max(min(splits, max_keys // (2 * tiles.keys), _MAX_SPLITS), 1)
+
+
+def choose_heads_per_program(card: Card, tiles: Tiles, prompt_rows: int, num_kv_heads: int) -> int:
+    """For Hopper's prefill, whose programs take microseconds to start: as many as still leave a few waves.
+
+    `prompt_rows` is 0 unless the batch is one whole prompt. Only then do the programs come longest first and end in
+    short ones, so that making them all longer leaves no multiprocessor idle.
+    """
+    most = cdiv(prompt_rows, tiles.rows) * num_kv_heads // (_MIN_WAVES * card.multiprocessors)
+    return max(heads for heads in range(1, num_kv_heads + 1) if num_kv_heads % heads == 0 and heads <= max(most, 1))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from profile_run.kernels.attention.launch import Call, launch_tiles, precision_of
-from profile_run.kernels.attention.merge import allocate_partials, merge_partials
+from profile_run.kernels.attention.merge import allocate_partials, merge_partials, merge_tile
 from profile_run.kernels.attention.paging import Pages, Queries
 from profile_run.kernels.attention.softmax import LOG2_E, Destination
 from profile_run.kernels.attention.tiles import choose_tiles
@@ -24,15 +24,17 @@ from profile_run.kernels.m3.attention_portable import m3_attention_by_block, m3_
 from profile_run.kernels.m3.batch import Batch
 from profile_run.kernels.m3.config import BLOCK_SIZE, CACHE_DTYPES, HEAD_DIM, TOPK
 from profile_run.kernels.m3.k2q import K2Q
+from profile_run.kernels.m3.partials import m3_clear_partials, m3_merge_partials
 from profile_run.kernels.m3.planning import Plan
-from profile_run.kernels.m3.work_items import BLOCKS_PER_PROGRAM, FIELDS, RESET_BLOCK, m3_list_work, m3_reset_work
+from profile_run.kernels.m3.work_items import BLOCKS_PER_PROGRAM, FIELDS, m3_list_work
 from profile_run.kernels.operator import launch, operator, target_card, tracing
 from profile_run.kernels.ragged import cdiv, count_tiles, next_power_of_2
 
 SCRATCH_BYTES = 2**31
 _SCALE = HEAD_DIM**-0.5 * LOG2_E.value
-# On an H200 a selected block costs about 1.7 times a dense one, so the two schedules cross near this many blocks.
-_DENSE_BLOCKS = 28
+# On an H200 a selected block costs about 2.2 times a dense one, so the two schedules cross near this many blocks.
+_DENSE_BLOCKS = 36
+_WINDOW_PER_BLOCK = 4
 
 
 class _Work(NamedTuple):
@@ -48,6 +50,10 @@ class _Work(NamedTuple):
     def operands(self) -> tuple[object, ...]:
         """The first three arguments of the sparse kernels."""
         return self.q, (self.kv_cache, *self.kv_cache.stride()[:2]), self.selection
+
+    @property
+    def destination(self) -> Destination:
+        return Destination(self.out, self.out.stride(0), self.out.stride(1))
 
     @property
     def selection(self) -> tuple[object, ...]:
@@ -91,7 +97,7 @@ def sparse_attention(
     dense_end = _DENSE_BLOCKS * BLOCK_SIZE if work.gluon else 0
     _by_block(work, plan.k2q, dense_end, scratch_bytes)
     if dense_end:
-        _densely(work, dense_end)  # second, because the merge leaves zeros for its tokens
+        _densely(work, dense_end)
     return out
 
 
@@ -102,7 +108,7 @@ def _by_token(work: _Work) -> None:
     # Split until there are two programs for each multiprocessor, unless there is about one already: merging costs 3 µs.
     share = work.card.multiprocessors / (num_tokens * num_kv_heads)
     num_splits = 1 if share < 1.1 else min(next_power_of_2(int(share) + 1), TOPK)
-    to, partials = Destination(out, out.stride(0), out.stride(1)), allocate_partials(out, num_tokens, num_splits)
+    to, partials = work.destination, allocate_partials(out, num_tokens, num_splits)
     tensors = (*work.operands, batch.block_table, batch.requests, batch.positions, to, partials)
     arguments = (*tensors, _SCALE, batch.block_table.stride(0), num_heads, num_heads // num_kv_heads)
     grid = (num_tokens * num_kv_heads, num_splits)
@@ -130,7 +136,7 @@ def _by_block(work: _Work, k2q: K2Q, min_position: int, scratch_bytes: int) -> N
     chunk = cdiv(num_tokens, num_chunks) if wanted else 0
     partials = allocate_partials(out, chunk, TOPK, out.dtype)
     # A window this long gives the average item 64 queries, enough to pay for loading its page.
-    window = max(4 * batch.max_blocks, 64)
+    window = max(_WINDOW_PER_BLOCK * batch.max_blocks, 64)
     num_windows = count_tiles(num_tokens, num_requests, window) if wanted else 0
     capacity = num_kv_heads * min(num_windows * batch.max_blocks, chunk * TOPK)
     items, counters = k2q.row_ptr.new_empty(capacity, FIELDS.value), k2q.row_ptr.new_empty(2)
@@ -142,24 +148,23 @@ def _by_block(work: _Work, k2q: K2Q, min_position: int, scratch_bytes: int) -> N
     grid = (3 * work.card.multiprocessors if wanted else 0,)
     for index in range(num_chunks):
         start, end = index * chunk, min((index + 1) * chunk, num_tokens)
-        num_maxima = partials.maxima.numel()
-        launch(m3_reset_work, (cdiv(num_maxima, RESET_BLOCK.value),), counters, partials.maxima, num_maxima)
+        tokens = (batch.positions, start, min_position)
+        launch(m3_clear_partials, (end - start,), partials.maxima, counters, *tokens, num_heads, num_warps=1)
         launch(m3_list_work, list_grid, *tables, start, end, min_position, *strides, num_warps=1)
         arguments = (*work.operands, k2q.q_indices, items, counters, partials, _SCALE, start, *shape)
         if work.gluon:
             launch(m3_attention_by_block_hopper, grid, *arguments, maxnreg=168)  # three programs fit a multiprocessor
         else:
             launch(m3_attention_by_block, grid, *arguments, 16 if out.dtype == torch.float32 else 64, num_stages=1)
-        filled = partials._replace(acc=partials.acc[: end - start])
-        merge_partials(filled, Destination(out[start:], out.stride(0), out.stride(1)), has_gaps=True)
+        launch(m3_merge_partials, (end - start,), partials, work.destination, *tokens, *merge_tile(partials))
 
 
 def _densely(work: _Work, end_position: int) -> None:
-    q, batch, out = work.q, work.batch, work.out
+    q, batch = work.q, work.batch
     keys, values = (Pages(plane, *plane.stride()) for plane in work.kv_cache.transpose(2, 3).unbind(1))
     queries = Queries(q, q.stride(0), q.stride(1), batch.cu_seqlens_q, HEAD_DIM**-0.5, None, None)
-    call = Call(
-        queries, keys, values, Destination(out, out.stride(0), out.stride(1)), batch.block_table, batch.seq_lens
-    )
+    call = Call(queries, keys, values, work.destination, batch.block_table, batch.seq_lens)
     tiles = choose_tiles(work.card, "prefill", precision_of(call), HEAD_DIM, gluon=True)
-    launch_tiles(call, tiles, 1, selection=(*work.selection, end_position))
+    whole_prompt = len(batch.seq_lens) == 1 and batch.max_blocks == cdiv(len(q), BLOCK_SIZE)
+    prompt_tokens = min(len(q), end_position) if whole_prompt else 0
+    launch_tiles(call, tiles, 1, prompt_tokens=prompt_tokens, selection=(*work.selection, end_position))

@@ -14,16 +14,6 @@ from profile_run.kernels.ragged import locate_tile
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
 BLOCKS_PER_PROGRAM = tl.constexpr(32)
 FIELDS = tl.constexpr(8)
-RESET_BLOCK = tl.constexpr(4096)
-
-
-@triton.jit(do_not_specialize=("num_maxima",))
-def m3_reset_work(counters_ptr, maxima_ptr, num_maxima):
-    """No item is listed or taken yet, and no partial result is written. `num_maxima` is a multiple of 16."""
-    index = tl.program_id(0).to(tl.int64) * RESET_BLOCK + tl.arange(0, RESET_BLOCK)
-    tl.store(maxima_ptr + index, -float("inf"), mask=index < num_maxima // 16 * 16)
-    if tl.program_id(0) == 0:
-        tl.store(counters_ptr + tl.arange(0, 2), 0)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Unified paged attention, with 64 query heads and 4 KV heads of size 128."""
+"""Unified paged attention, with 64 query heads and 4 KV heads of size 128, or one rank's share."""
 
 from functools import partial
 from importlib.util import find_spec
@@ -28,11 +28,25 @@ def _flash_attention_3(arguments: dict[str, Any]) -> dict[str, Call]:
 
 
 def _case(
-    name: str, queries: list[int], keys: list[int], dtype: torch.dtype, page_size: int = 16, window: int = 0
+    name: str,
+    queries: list[int],
+    keys: list[int],
+    dtype: torch.dtype,
+    *,
+    tp: int = 1,
+    spread: float = 1,
+    page_size: int = 16,
+    window: int = 0,
 ) -> Case:
+    """`spread` is about the standard deviation of the logits."""
+
     def build() -> Trial:
-        arguments = attention_arguments(queries, keys, "cuda", dtype=dtype, page_size=page_size, window=window)
-        cost = attention_cost(queries, keys, 64, 4, 128, element_size=dtype.itemsize, window=window)
+        heads = 64 // tp, max(4 // tp, 1)
+        arguments = attention_arguments(
+            queries, keys, "cuda", heads=heads, dtype=dtype, page_size=page_size, window=window
+        )
+        arguments["softmax_scale"] *= spread
+        cost = attention_cost(queries, keys, *heads, 128, element_size=dtype.itemsize, window=window)
         return Trial(partial(unified_attention, **arguments), **vars(cost), peers=_flash_attention_3(arguments))
 
     return Case(f"attn-{name}", build, flush_cache=max(queries) > 64)
@@ -52,11 +66,19 @@ CASES = [
     _case("prefill-8k-bf16-page64", [8192], [8192], BF16, page_size=64),
     _case("prefill-8k-fp8-page128", [8192], [8192], FP8, page_size=128),
     _case("prefill-8k-bf16-window1k", [8192], [8192], BF16, window=1024),
+    _case("prefill-8k-bf16-peaked", [8192], [8192], BF16, spread=6),
+    _case("prefill-8k-fp8-peaked", [8192], [8192], FP8, spread=6),
+    _case("prefill-777-bf16", [777], [777], BF16),
+    _case("prefill-ragged-bf16-tp2", [3001, 517, 4099, 64, 1250], [3001, 2585, 20495, 320, 1250], BF16, tp=2),
+    _case("prefill-8k-fp8-tp8", [8192], [8192], FP8, tp=8),
+    _case("prefill-128k-fp8-tp4", [8192], [131072], FP8, tp=4),
     _case("prefill-100of60k-bf16", [100], [61440], BF16),
     _case("mixed-fp8", [2048, *[1] * 32], [8192, *_RAGGED], FP8),
     _case("verify-32x4-fp8", [4] * 32, [8192] * 32, FP8),
     _case("decode-ragged-fp8", [1] * 32, _RAGGED, FP8),
     _case("decode-1x128k-bf16", [1], [131072], BF16),
+    _case("decode-1x128k-fp8-tp8", [1], [131072], FP8, tp=8),
+    _case("decode-37x5001-bf16-tp4", [1] * 37, [5001] * 37, BF16, tp=4),
     _case("decode-128x8k-fp8-page128", [1] * 128, [8192] * 128, FP8, page_size=128),
     _case("decode-128x8k-bf16-window1k", [1] * 128, [8192] * 128, BF16, window=1024),
 ]

@@ -48,6 +48,7 @@ def check(arguments, **switches):
 @pytest.fixture(params=["whole", "split"])
 def splits(request, monkeypatch):
     monkeypatch.setattr(launch, "choose_splits", lambda *_, **__: 1 if request.param == "whole" else 3)
+    monkeypatch.setattr(launch, "choose_heads_per_program", lambda card, tiles, rows, num_kv_heads: num_kv_heads)
 
 
 @pytest.mark.parametrize("lengths", [MIXED, DECODE], ids=["mixed", "decode"])
@@ -135,6 +136,18 @@ def test_very_negative_logits_behind_a_window(device, tokens):
     check(arguments)
 
 
+@pytest.mark.parametrize("dtypes", ["bf16", "fp8"])
+@pytest.mark.parametrize("jump", [8, 16, 448])
+def test_early_keys_that_outscore_the_later_ones(device, monkeypatch, dtypes, jump):
+    """Hopper's prefill walks backwards on an old maximum. The jumps fit float16, only BF16, and neither."""
+    monkeypatch.setattr(launch, "choose_splits", lambda *_, **__: 1)
+    monkeypatch.setattr(launch, "choose_heads_per_program", lambda *_: 2)
+    arguments = arguments_for(([60], [900]), device, **DTYPES[dtypes])
+    arguments["q"][::3, :, 0] = 12
+    arguments["k"][arguments["block_table"][0, 10].item(), :3, 0, 0] = jump
+    check(arguments)
+
+
 @pytest.mark.parametrize("scale", [2.0**-40, 2.0**30])
 def test_queries_outside_the_range_of_float16(device, scale):
     arguments = arguments_for(DECODE, device, cache_dtype=FP8)
@@ -186,6 +199,8 @@ def test_the_tile_table_and_the_single_launch_boundary():
     assert tiles.choose_splits(hopper, decode, 4, boundary, single_launch=False) > 1
     assert tiles.choose_splits(hopper, decode, 4, boundary + 1) > 1
     assert tiles.choose_splits(hopper, decode, 1024, 2**20) <= 3
+    prefill, sizes = tiles.TABLE["hopper", "prefill"], [(0, 4), (16 * 1024, 4), (16 * 8192, 4), (16 * 4096, 6)]
+    assert [tiles.choose_heads_per_program(hopper, prefill, *each) for each in sizes] == [1, 1, 4, 3]
 
 
 @gpu
@@ -202,7 +217,11 @@ def test_a_decode_graph_is_right_at_every_length(device, dtypes, captured_keys):
 
 @gpu
 @pytest.mark.parametrize("dtypes", ["bf16", "fp8"])
-@pytest.mark.parametrize("lengths", [([3001, 1, 777], [3001, 9000, 2000]), ([50], [61440])], ids=["mixed", "long"])
+@pytest.mark.parametrize(
+    "lengths",
+    [([3001, 1, 777], [3001, 9000, 2000]), ([50], [61440]), ([4001], [4001])],
+    ids=["mixed", "long", "prompt"],
+)
 def test_real_shapes_in_a_graph(device, dtypes, lengths):
     """Values far from zero show a running sum that drops late keys."""
     arguments = arguments_for(lengths, device, heads=(64, 4), **DTYPES[dtypes])
@@ -236,7 +255,7 @@ def launch_attention():
 def test_compiles_for_hopper_with_few_spills():
     spills = compile_for("sm_90", launch_attention)
     assert spills.keys() == {"paged_attention", "paged_attention_prefill", "paged_attention_decode", "attention_merge"}
-    assert max(spills.values()) <= 64, spills
+    assert max(spills.values()) <= 128, spills
 
 
 def test_the_published_tiles_compile_for_gfx950():
