@@ -4,6 +4,7 @@ The MoE between them is left out, so every layer reads the same input. They also
 are several times the L2, so none finds another's keys there.
 """
 
+import copy
 from collections.abc import Sequence
 
 import torch
@@ -13,12 +14,15 @@ from profile_run.kernels.m3.config import BLOCK_SIZE
 from profile_run.profiler.catalog import Shape
 from profile_run.profiler.workloads import Cost, Device, Request, Results, Stack, Step, Switches
 from profile_run.profiler.workloads.m3_costs import m3_costs
-from profile_run.profiler.workloads.paged import page_pool, random_values, unzip
+from profile_run.profiler.workloads.paged import DISTINCT_LAYERS, page_pool, random_values, unzip
 
 
 def stack(shape: Shape, device: Device) -> Stack:
     config = M3Config(tp_size=shape.tp)
-    layers = [M3SparseAttention(config, number, device=device) for number in range(shape.layers)]
+    distinct = [M3SparseAttention(config, device=device) for _ in range(min(shape.layers, DISTINCT_LAYERS))]
+    layers = [copy.copy(distinct[number % DISTINCT_LAYERS]) for number in range(shape.layers)]
+    for number, layer in enumerate(layers):
+        layer.stage_name = f"layer_{number}"
     pages = page_pool(shape, BLOCK_SIZE, device)
     caches = Caches(*(random_values(c.shape, c.dtype, device) for c in layers[0].allocate_caches(pages.numel())))
     cos_sin = rope_table(pages.shape[1] * BLOCK_SIZE, config.rope_theta, device)

@@ -8,6 +8,10 @@ from profile_run.kernels.ragged import cdiv
 from profile_run.profiler.catalog import Shape
 from profile_run.profiler.workloads import Device, Request
 
+# Later layers reuse the weights of the first ones. That many are far more than any L2 holds, so each layer still reads
+# its own from memory, and all the processes of a review fit on one card.
+DISTINCT_LAYERS = 8
+
 
 def random_values(shape: Sequence[int], dtype: torch.dtype, device: Device) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.bfloat16 if dtype.itemsize == 1 else dtype, device=device).to(dtype)

@@ -17,7 +17,7 @@ from profile_run.profiler.catalog import Shape
 from profile_run.profiler.workloads import Cost, Device, Request, Results, Stack, Step, Switches
 from profile_run.profiler.workloads.attention_inputs import attention_cost
 from profile_run.profiler.workloads.costs import gemm_cost
-from profile_run.profiler.workloads.paged import page_pool, random_values, unzip
+from profile_run.profiler.workloads.paged import DISTINCT_LAYERS, page_pool, random_values, unzip
 
 HIDDEN_SIZE, HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE = 4096, 64, 4, 128, 16
 FP8 = torch.float8_e4m3fn
@@ -38,7 +38,7 @@ def stack(shape: Shape, device: Device) -> Stack:
     q_width, width = heads * HEAD_DIM, (heads + 2 * kv_heads) * HEAD_DIM
     weights = [
         [random_values(size, torch.bfloat16, device).mul_(size[1] ** -0.5) for size in sizes]
-        for sizes in [((width, HIDDEN_SIZE), (HIDDEN_SIZE, q_width))] * shape.layers
+        for sizes in [((width, HIDDEN_SIZE), (HIDDEN_SIZE, q_width))] * min(shape.layers, DISTINCT_LAYERS)
     ]
     pages = page_pool(shape, PAGE_SIZE, device)
     cache = random_values((pages.numel(), PAGE_SIZE, 2, kv_heads, HEAD_DIM), FP8, device)
@@ -65,7 +65,8 @@ def stack(shape: Shape, device: Device) -> Stack:
         tokens, results = hidden[: len(inputs.slots)], {}
         arguments: dict[str, Any] = {**vars(inputs), **options, **switches}
         del arguments["slots"]
-        for number, (qkv_weight, o_weight) in enumerate(weights):
+        for number in range(shape.layers):
+            qkv_weight, o_weight = weights[number % DISTINCT_LAYERS]
             with stage(f"layer_{number}"):
                 with stage("qkv_proj"):
                     qkv = linear(tokens, qkv_weight)
@@ -76,7 +77,7 @@ def stack(shape: Shape, device: Device) -> Stack:
                 unified_attention(qkv[:, :q_width].unflatten(1, (heads, HEAD_DIM)), k, v, attended, **arguments)
                 with stage("o_proj"):
                     output = linear(attended.flatten(1), o_weight)
-            if number in (0, len(weights) - 1):
+            if number in (0, shape.layers - 1):
                 results[f"output {number}"] = output
         return results
 

@@ -1,3 +1,4 @@
+import dataclasses
 import importlib
 
 import pytest
@@ -32,3 +33,13 @@ def test_refreshed_inputs_act_like_new_ones(small, device):
     inputs, requests = stack.prepare([Request(0, 1, 40), Request(1, 1, 40)]), [Request(2, 1, 17), Request(0, 1, 2)]
     stack.refresh(inputs, requests)
     assert torch.equal(stack.forward(inputs, {})["output 0"], stack.forward(stack.prepare(requests), {})["output 0"])
+
+
+def test_layers_that_reuse_weights_keep_their_own_stage(small, device, monkeypatch):
+    _, module, shape = small
+    monkeypatch.setattr(module, "DISTINCT_LAYERS", 1)
+    step = module.stack(dataclasses.replace(shape, layers=2), device).step([Request(0, 1, 9)])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        results = step.run({})
+    assert {"layer_0", "layer_1"} <= {event.name for event in profile.events()}
+    assert torch.equal(results["output 0"], results["output 1"])
