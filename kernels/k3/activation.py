@@ -12,10 +12,10 @@ import torch
 import triton
 import triton.language as tl
 
-from profile_run.kernels.checks import check_tensor, launch_device
+from profile_run.kernels.checks import check_tensor
 from profile_run.kernels.kda.gates import BF16, sigmoid
+from profile_run.kernels.operator import launch, operator, tracing
 from profile_run.kernels.ragged import cdiv
-from profile_run.kernels.stage import stage
 
 _BLOCK = tl.constexpr(1024)
 
@@ -48,10 +48,8 @@ def activate_row(gate_up_ptr, out_ptr, row, WIDTH: tl.constexpr, BETA: tl.conste
     """The block of columns that the grid's second axis names."""
     column = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
     gate_up_ptr += row.to(tl.int64) * (2 * WIDTH) + column
-    gate, up = (
-        tl.load(gate_up_ptr, mask=column < WIDTH, other=0.0),
-        tl.load(gate_up_ptr + WIDTH, mask=column < WIDTH, other=0.0),
-    )
+    gate = tl.load(gate_up_ptr, mask=column < WIDTH, other=0.0)
+    up = tl.load(gate_up_ptr + WIDTH, mask=column < WIDTH, other=0.0)
     out = activate(gate.to(tl.float32), up.to(tl.float32), BETA, LINEAR_BETA)
     tl.store(out_ptr + row.to(tl.int64) * WIDTH + column, out, mask=column < WIDTH)
 
@@ -65,19 +63,17 @@ def column_blocks(width: int) -> int:
     return cdiv(width, _BLOCK.value)
 
 
-@stage("activation")
+@operator("activation")
 def gated_activation(gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
     """BF16 `[tokens, 2 * width]`, the gate first, to `[tokens, width]`."""
-    device = launch_device("gate_up", gate_up)
-    check_tensor("gate_up", gate_up, ("tokens", "2 * width"), BF16, device, dense_axes=2)
+    check_tensor("gate_up", gate_up, ("tokens", "2 * width"), BF16, dense_axes=2)
     num_tokens, both = gate_up.shape
     if both % 2:
         raise ValueError(f"gate_up: expected an even width, got {both}")
     out = gate_up.new_empty(num_tokens, both // 2)
-    if out.numel():
-        k3_activation[num_tokens, column_blocks(both // 2)](
-            gate_up, out, both // 2, activation.beta, activation.linear_beta
-        )
+    if out.numel() and not tracing():
+        grid = num_tokens, column_blocks(both // 2)
+        launch(k3_activation, grid, gate_up, out, both // 2, activation.beta, activation.linear_beta)
     return out
 
 

@@ -2,22 +2,25 @@
 
     score_n = <c_n, key_weight * query> / sqrt(mean(c_n^2) + eps)        mix = sum_n softmax(score)_n c_n
 
-A running softmax reads each candidate once, and a program streams the rows of all its tokens through one loop, so that
-the next token's are already on their way. The addition before the mix and the RMSNorm after it come along.
+The addition before the mix and the RMSNorm after it come along. With many tokens, a running softmax reads each
+candidate once, and a program streams the rows of all its tokens through one loop, so that the next token's are already
+on their way. With a multiprocessor for each token that loop is all latency, so a second kernel takes the rows at once.
 """
 
 import torch
 import triton
 import triton.language as tl
 from torch.nn import functional
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from profile_run.kernels.card import card_of
-from profile_run.kernels.checks import check_range, check_tensor, launch_device
+from profile_run.kernels.checks import check_range, check_tensor
 from profile_run.kernels.kda.gates import BF16
+from profile_run.kernels.operator import launch, operator, target_card, tracing
 from profile_run.kernels.ragged import next_power_of_2
 from profile_run.kernels.stage import stage
 
 MAX_WIDTH = 16384
+_MAX_TILE = 8 * 8192  # elements that a program's registers hold
 
 
 @triton.jit
@@ -86,7 +89,61 @@ def k3_attention_residual(
             tl.store(out_ptr + start + channel, mix * scale, mask=live)
 
 
-@stage("attn_res")
+@triton.jit
+def _scores(candidates, query, eps, WIDTH: tl.constexpr):
+    product, squares = tl.split(tl.sum(tl.join(candidates * query, candidates * candidates), 1, keep_dims=True))
+    return product * tl.rsqrt(squares / WIDTH + eps)
+
+
+@triton.jit(do_not_specialize=["num_snapshots"])
+def k3_attention_residual_few(
+    running_ptr,
+    snapshots_ptr,
+    key_weight_ptr,
+    query_ptr,
+    update_ptr,
+    norm_weight_ptr,
+    out_ptr,
+    eps,
+    num_snapshots,
+    stride_snapshot,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    EARLY: tl.constexpr,
+):
+    if EARLY:  # it may start while the kernel before it drains, and lets the next do likewise
+        gdc_wait()
+        gdc_launch_dependents()
+    row, channel = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    live, place = channel < WIDTH, tl.program_id(0) * WIDTH + channel
+    running = tl.load(running_ptr + place, mask=live, other=0.0).to(tl.float32)
+    if update_ptr is not None:
+        running = (running + tl.load(update_ptr + place, mask=live, other=0.0)).to(tl.bfloat16).to(tl.float32)
+    query = tl.load(query_ptr + channel, mask=live, other=0.0).to(tl.float32)
+    query *= tl.load(key_weight_ptr + channel, mask=live, other=0.0).to(tl.float32)
+    snapshots_ptr += row.to(tl.int64) * stride_snapshot + place
+    stored = live & (row < num_snapshots)
+    snapshots = tl.load(snapshots_ptr, mask=stored, other=0.0)
+    if norm_weight_ptr is not None:
+        weight = tl.load(norm_weight_ptr + channel, mask=live, other=0.0)
+    own = _scores(running, query, eps, WIDTH)
+    if update_ptr is not None:
+        tl.store(running_ptr + place, running, mask=live)
+    scores = tl.where(row < num_snapshots, _scores(snapshots.to(tl.float32), query, eps, WIDTH), -float("inf"))
+    best = tl.maximum(tl.max(scores, 0, keep_dims=True), own)
+    shares, own = tl.exp(scores - best), tl.exp(own - best)
+    if ROWS > 2:  # from the L1 cache; the compiler would otherwise keep them as float32, and spill
+        snapshots = tl.load(snapshots_ptr, mask=stored, other=0.0, eviction_policy="evict_first")
+    mix = tl.sum(snapshots.to(tl.float32) * shares, 0, keep_dims=True) + running * own
+    scale = 1.0 / (tl.sum(shares, 0, keep_dims=True) + own)
+    if norm_weight_ptr is not None:
+        scale *= tl.rsqrt(tl.sum(mix * mix, 1, keep_dims=True) * (scale * scale / WIDTH) + eps)
+        mix *= weight.to(tl.float32)
+    tl.store(out_ptr + place, mix * scale, mask=live)
+
+
+@operator("attn_res", writes=("running",))
 def attention_residual(
     running: torch.Tensor,
     snapshots: torch.Tensor,
@@ -101,31 +158,29 @@ def attention_residual(
 
     `update` is first added to `running`, in place. With `norm_weight`, the result is the RMSNorm of the mix.
     """
-    device = launch_device("running", running)
-    check_tensor("running", running, ("tokens", "width"), BF16, device, dense_axes=2)
+    check_tensor("running", running, ("tokens", "width"), BF16, dense_axes=2)
     num_tokens, width = running.shape
     check_range("width", width, 1, MAX_WIDTH)
-    check_tensor("snapshots", snapshots, ("n", num_tokens, width), BF16, device, dense_axes=2)
+    check_tensor("snapshots", snapshots, ("n", num_tokens, width), BF16, dense_axes=2)
     for name, weight in (("key_weight", key_weight), ("query", query), ("norm_weight", norm_weight)):
         if weight is not None:
-            check_tensor(name, weight, (width,), BF16, device, dense_axes=1)
+            check_tensor(name, weight, (width,), BF16, dense_axes=1)
     if update is not None:
-        check_tensor("update", update, (num_tokens, width), BF16, device, dense_axes=2)
+        check_tensor("update", update, (num_tokens, width), BF16, dense_axes=2)
     out = torch.empty_like(running)
-    if num_tokens:
-        block, amd = next_power_of_2(width), card_of(device).arch.startswith("gfx")
-        tensors = running, snapshots, key_weight, query, update, norm_weight, out
-        k3_attention_residual[(min(num_tokens, 2 * card_of(device).multiprocessors),)](
-            *tensors,
-            eps,
-            num_tokens,
-            snapshots.shape[0],
-            snapshots.stride(0),
-            width,
-            block,
-            amd,
-            num_warps=max(block // 2048, 4),
-        )
+    if tracing() or not num_tokens:
+        return out
+    card, block = target_card(), next_power_of_2(width)
+    tensors = running, snapshots, key_weight, query, update, norm_weight, out
+    sizes = snapshots.shape[0], snapshots.stride(0), width, block
+    rows = next_power_of_2(max(snapshots.shape[0], 2))
+    few = False
+    if rows * block <= _MAX_TILE:
+        few = num_tokens <= card.multiprocessors
+        options = {"num_warps": 8, "launch_pdl": True} if card.hopper else {"num_warps": 8}
+        launch(k3_attention_residual_few, (num_tokens * few,), *tensors, eps, *sizes, rows, card.hopper, **options)
+    grid, amd = (0 if few else min(num_tokens, 2 * card.multiprocessors),), card.arch.startswith("gfx")
+    launch(k3_attention_residual, grid, *tensors, eps, num_tokens, *sizes, amd, num_warps=max(block // 2048, 4))
     return out
 
 

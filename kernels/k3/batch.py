@@ -42,7 +42,11 @@ def make_kimi_batch(
     kda = make_batch(prefill_lens, slots, [context > 0 for context in contexts], device)
     lengths = [*prefill_lens, *[rows] * (len(slots) - len(prefill_lens))]
     spans = [Span(*each) for each in zip(slots, contexts, lengths, strict=True)]
-    places = [(span.slot, span.context + token) for span in spans for token in range(span.tokens)]
-    token_slots, positions = torch.tensor(places, dtype=torch.int64, device="cpu").view(-1, 2).T.contiguous().to(device)
+    counts = torch.tensor(lengths, dtype=torch.int64, device="cpu")
+    places = torch.tensor([list(slots), list(contexts)], dtype=torch.int64, device="cpu")
+    places[1] -= counts.cumsum(0) - counts
+    places = places.repeat_interleave(counts, dim=1)
+    places[1] += torch.arange(sum(lengths), device="cpu")
+    token_slots, positions = places.to(device)
     longest = max((span.context + span.tokens for span in spans), default=0)
     return KimiBatch(kda, spans[: len(prefill_lens)], token_slots, positions, max(slots, default=-1) + 1, longest)

@@ -8,11 +8,10 @@ import triton
 import triton.language as tl
 from torch import nn
 
-from profile_run.kernels.card import card_of
-from profile_run.kernels.checks import FLOAT32, check_tensor, launch_device
+from profile_run.kernels.checks import FLOAT32, check_tensor
 from profile_run.kernels.kda.gates import BF16
+from profile_run.kernels.operator import defer, launch, operator, target_card, tracing
 from profile_run.kernels.ragged import cdiv
-from profile_run.kernels.stage import stage
 
 FP8 = torch.float8_e4m3fn
 BLOCK = 128
@@ -66,13 +65,10 @@ def k3_fp8_gemm(
     weight_scales_ptr += (first_feature + row % BLOCK_N) // _BLOCK * (INPUTS // _BLOCK)
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for block in tl.range(tl.program_id(1), INPUTS // _BLOCK, tl.num_programs(1), num_stages=STAGES):
-        scale = tl.load(x_scales_ptr + block * num_tokens + row, mask=live, other=0.0) * tl.load(
-            weight_scales_ptr + block
-        )
-        total += (
-            tl.dot(tl.load(x_ptr + block * _BLOCK, mask=live[:, None], other=0.0), tl.load(weight_ptr + block * _BLOCK))
-            * scale[:, None]
-        )
+        scale = tl.load(x_scales_ptr + block * num_tokens + row, mask=live, other=0.0)
+        scale *= tl.load(weight_scales_ptr + block)
+        x = tl.load(x_ptr + block * _BLOCK, mask=live[:, None], other=0.0)
+        total += tl.dot(x, tl.load(weight_ptr + block * _BLOCK)) * scale[:, None]
     tl.store(out_ptr + (tl.program_id(1) * num_tokens + row[:, None]) * OUTPUTS + feature, total, mask=live[:, None])
 
 
@@ -86,22 +82,50 @@ def k3_sum_splits(partial_ptr, out_ptr, size, num_splits):
     tl.store(out_ptr + place, tl.sum(partial, 0), mask=place < size)
 
 
-def _multiply(x: torch.Tensor, x_scales: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+def _multiply_in_cublas(
+    x: torch.Tensor, x_scales: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor, out: torch.Tensor
+) -> None:
+    torch._scaled_mm(x, weight, x_scales, scales, out_dtype=out.dtype, out=out)
+
+
+def _multiply(
+    x: torch.Tensor, x_scales: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor, out: torch.Tensor
+) -> None:
+    """The kernels that another number of tokens would need are compiled too."""
     (num_tokens, inputs), outputs = x.shape, weight.shape[0]
-    card, few = card_of(x.device), num_tokens <= _FEW_TOKENS
-    if not few and card.hopper and _CUBLAS_SCALES_BLOCKS and inputs % (4 * BLOCK) == 0:
-        return torch._scaled_mm(x, weight.T, x_scales.T, scales.T, out_dtype=torch.bfloat16)
-    out = torch.empty(num_tokens, outputs, dtype=torch.bfloat16, device=x.device)
-    block_n = 64 if few else 128
-    tiles = cdiv(num_tokens, 64) * outputs // block_n
+    card, few = target_card(), num_tokens <= _FEW_TOKENS
+    cublas = card.hopper and _CUBLAS_SCALES_BLOCKS and inputs % (4 * BLOCK) == 0
+    sizes = num_tokens, outputs, inputs, _FEW_TOKENS
     # A few tokens make too few tiles to draw the card's bandwidth, so their inputs are shared out as well.
+    tiles = outputs // _FEW_TOKENS
     splits = max(min(3 * card.multiprocessors // tiles, inputs // (4 * BLOCK), _MAX_SPLITS.value), 1)
-    partial = out if splits == 1 else scales.new_empty(splits, num_tokens, outputs)
-    k3_fp8_gemm[tiles, splits](
-        x, x_scales, weight, scales, partial, num_tokens, outputs, inputs, 64, block_n, 4 if few else 3
-    )
+    partial = out if splits == 1 else scales.new_empty(splits * few, num_tokens, outputs)
+    launch(k3_fp8_gemm, (tiles * few, splits), x, x_scales, weight, scales, partial, *sizes, _FEW_TOKENS, 4)
     if splits > 1:
-        k3_sum_splits[(cdiv(out.numel(), _SUM_BLOCK.value),)](partial, out, out.numel(), splits)
+        launch(k3_sum_splits, (cdiv(out.numel(), _SUM_BLOCK.value) * few,), partial, out, out.numel(), splits)
+    if not cublas:
+        grid = (0 if few else cdiv(num_tokens, _FEW_TOKENS) * outputs // BLOCK,)
+        launch(k3_fp8_gemm, grid, x, x_scales, weight, scales, out, *sizes, BLOCK, 3)
+    elif not few:
+        defer(_multiply_in_cublas, x, x_scales.T, weight.T, scales.T, out)
+
+
+@operator("fp8_linear")
+def _fp8_linear(x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """The rows are padded to a multiple of 4, because cuBLAS wants each block's scales aligned to 16 bytes."""
+    outputs, inputs = weight.shape
+    check_tensor("x", x, ("tokens", inputs), BF16, dense_axes=1)
+    check_tensor("weight", weight, (outputs, inputs), (FP8,), dense_axes=2)
+    check_tensor("scales", scales, (outputs // BLOCK, inputs // BLOCK), FLOAT32, dense_axes=2)
+    num_tokens = x.shape[0]
+    num_rows = (num_tokens + 3) // 4 * 4
+    out = x.new_empty(num_rows, outputs)
+    if tracing() or num_tokens == 0:
+        return out
+    narrow, x_scales = weight.new_empty(num_rows, inputs), scales.new_empty(inputs // BLOCK, num_rows)
+    grid = (cdiv(num_rows, _QUANTIZE_TOKENS.value) * inputs // BLOCK,)
+    launch(k3_quantize_fp8, grid, x, narrow, x_scales, num_tokens, num_rows, x.stride(0), inputs)
+    _multiply(narrow, x_scales, weight, scales, out)
     return out
 
 
@@ -127,22 +151,8 @@ class Fp8Linear(nn.Module):
         for name, tensor in zip(("weight", "scales"), quantize_weight(weight.detach()), strict=True):
             self.register_buffer(name, tensor)
 
-    @stage("fp8_linear")
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        weight, scales = self.weight, self.scales
-        outputs, inputs = weight.shape
-        device = launch_device("x", x)
-        check_tensor("x", x, ("tokens", inputs), BF16, device, dense_axes=1)
-        check_tensor("weight", weight, (outputs, inputs), (FP8,), device, dense_axes=2)
-        check_tensor("scales", scales, (outputs // BLOCK, inputs // BLOCK), FLOAT32, device, dense_axes=2)
-        num_tokens = x.shape[0]
-        if num_tokens == 0:
-            return x.new_empty(0, outputs)
-        num_rows = num_tokens + -num_tokens % 4  # cuBLAS wants each block's scales to start at a multiple of 16 bytes
-        narrow, x_scales = weight.new_empty(num_rows, inputs), scales.new_empty(inputs // BLOCK, num_rows)
-        grid = (cdiv(num_rows, _QUANTIZE_TOKENS.value) * inputs // BLOCK,)
-        k3_quantize_fp8[grid](x, narrow, x_scales, num_tokens, num_rows, x.stride(0), inputs)
-        return _multiply(narrow, x_scales, weight, scales)[:num_tokens]
+        return _fp8_linear(x, self.weight, self.scales)[: x.shape[0]]
 
 
 def swap_for_fp8(parent: nn.Module, name: str) -> None:

@@ -7,11 +7,12 @@ import torch
 import triton
 import triton.language as tl
 
-from profile_run.kernels.card import Card, card_of
+from profile_run.kernels.card import Card
 from profile_run.kernels.k3.activation import Activation
 from profile_run.kernels.k3.expert_tiles import Shape, finish, input_rows, store, walk_tiles, weight_row
 from profile_run.kernels.k3.grouped_gemm_hopper import k3_grouped_gemm_mxfp4_hopper
 from profile_run.kernels.k3.mxfp4 import HEADROOM, RUN, RUN_BYTES, unpack
+from profile_run.kernels.operator import launch, target_card
 
 
 class ExpertWeights(NamedTuple):
@@ -47,27 +48,26 @@ _MXFP4_TILES = {
     4: Tiles(8, 0, 64, 128, 4, 4),
     10: Tiles(16, 0, 64, 128, 4, 4),
     28: Tiles(32, 0, 64, 128, 4, 3),
-    100: Tiles(64, 0, 64, 128, 4, 3),
+    60: Tiles(64, 0, 64, 128, 4, 3),
+    102: Tiles(64, 32, 128, 128, 8, 4),
     math.inf: Tiles(128, 32, 128, 128, 8, 3),
 }
 _BF16_TILES = {10: Tiles(16, 0, 64, 128, 4, 3), 56: Tiles(64, 0, 64, 64, 4, 4), math.inf: Tiles(128, 32, 128, 64, 8, 3)}
 _OTHER_CARDS_TILES = {10: Tiles(16, 0, 64, 128, 4, 2), math.inf: Tiles(64, 16, 64, 128, 4, 2)}
 
 
-def choose_tiles(pairs_per_expert: float, mxfp4: bool, card: Card) -> Tiles:
+def choose_tiles(pairs_per_expert: float, mxfp4: bool, card: Card) -> list[Tiles]:
+    """The tiles for this batch, followed by those that other batches would take."""
     table = (_MXFP4_TILES if mxfp4 else _BF16_TILES) if card.hopper else _OTHER_CARDS_TILES
-    return next(tiles for limit, tiles in table.items() if pairs_per_expert <= limit)
+    chosen = next(tiles for limit, tiles in table.items() if pairs_per_expert <= limit)
+    return [chosen, *(tiles for tiles in table.values() if tiles != chosen)]
 
 
 @triton.jit
 def _load_weights(values_ptr, scales_ptr, expert, row, step, SHAPE: tl.constexpr):
     if scales_ptr is None:
-        weights = tl.load(
-            values_ptr
-            + (expert * (2 * SHAPE.half) + row) * SHAPE.inputs
-            + step * SHAPE.block
-            + tl.arange(0, SHAPE.block)[None, :]
-        )
+        start = (expert * (2 * SHAPE.half) + row) * SHAPE.inputs + step * SHAPE.block
+        weights = tl.load(values_ptr + start + tl.arange(0, SHAPE.block)[None, :])
     else:
         run, word = (expert * (SHAPE.inputs // RUN) + step) * (2 * SHAPE.half) + row, tl.arange(0, 16)[None, :]
         words = tl.load(values_ptr.to(tl.pointer_type(tl.int32)) + run * 16 + word)
@@ -112,15 +112,8 @@ def _multiply(
     SCALE: tl.constexpr = 1.0 if scales_ptr is None else HEADROOM
     store(out_ptr, finish(first * SCALE, second * SCALE, SHAPE), pairs_ptr, place, count, feature, SHAPE)
     if EXTRA:
-        store(
-            out_ptr,
-            finish(extra_first * SCALE, extra_second * SCALE, SHAPE),
-            pairs_ptr,
-            extra_place,
-            count,
-            feature,
-            SHAPE,
-        )
+        results = finish(extra_first * SCALE, extra_second * SCALE, SHAPE)
+        store(out_ptr, results, pairs_ptr, extra_place, count, feature, SHAPE)
 
 
 @triton.jit(do_not_specialize=["capacity"])
@@ -134,7 +127,7 @@ def grouped_gemm(
     weights: ExpertWeights,
     counts: torch.Tensor,
     lists: torch.Tensor,
-    tiles: Tiles,
+    choices: list[Tiles],
     *,
     reorder: bool = False,
     activation: Activation | None = None,
@@ -142,15 +135,17 @@ def grouped_gemm(
     """A row for every pair, of which those in `lists[expert, : counts[expert]]` are written. The caller checks shapes.
 
     `x` has a row for every pair or for every token. `reorder` leaves the outputs in the order that MXFP4 weights want.
+    The first of the `choices` runs, and the others are compiled with it.
     """
     num_experts, num_pairs = lists.shape
     half, inputs = weights.values.shape[-2] // 2, x.shape[1]
     out = x.new_empty(num_pairs, half if activation else 2 * half)
-    hopper = weights.scales is not None and card_of(x.device).hopper
+    kernel = k3_grouped_gemm_mxfp4_hopper if weights.scales is not None and target_card().hopper else k3_grouped_gemm
     epilogue = (True, activation.beta, activation.linear_beta) if activation else (False, None, None)
-    shape = Shape(num_experts, inputs, half, num_pairs // x.shape[0], reorder, *epilogue, *tiles[:4], tiles.num_stages)
-    kernel = k3_grouped_gemm_mxfp4_hopper if hopper else k3_grouped_gemm
-    kernel[(min(num_experts, num_pairs) * half // tiles.features,)](
-        x, *weights, out, counts, lists, num_pairs, shape, num_warps=tiles.num_warps, num_stages=tiles.num_stages
-    )
+    problem = num_experts, inputs, half, num_pairs // x.shape[0], reorder, *epilogue
+    for tiles in choices:
+        shape = Shape(*problem, *tiles[:4], tiles.num_stages)
+        grid = (min(num_experts, num_pairs) * half // tiles.features if tiles is choices[0] else 0,)
+        options = {"num_warps": tiles.num_warps, "num_stages": tiles.num_stages}
+        launch(kernel, grid, x, *weights, out, counts, lists, num_pairs, shape, **options)
     return out

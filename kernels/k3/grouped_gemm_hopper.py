@@ -1,7 +1,7 @@
 """The MXFP4 grouped GEMM on Hopper, in Gluon.
 
 Plain Triton sends the unpacked weights through shared memory. Here each thread unpacks just the values that the tensor
-cores take from its registers, and unpacks one half's while the other half's are being multiplied.
+cores take from its registers, and unpacks the next ones while those are being multiplied.
 """
 
 import triton
@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from profile_run.kernels.k3.expert_tiles import finish, input_rows, store, walk_tiles, weight_row
 from profile_run.kernels.k3.mxfp4 import HEADROOM, RUN, unpack
+from profile_run.kernels.kda.layouts import copy_indices
 
 _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 # A warpgroup's product takes as long for a few columns as for 64, and a warp's does not.
@@ -35,16 +36,8 @@ def _mma_layout(rows: int, pairs: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def _indices(ROWS: gl.constexpr, COLUMNS: gl.constexpr, VECTOR: gl.constexpr, LANES: gl.constexpr):
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, VECTOR], [32 // LANES, LANES], [gl.num_warps(), 1], [1, 0])
-    return gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None], gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[
-        None, :
-    ]
-
-
-@gluon.jit
 def _input_ring(x_ptr, pairs_ptr, count, FIRST: gl.constexpr, PAIRS: gl.constexpr, SHAPE: gl.constexpr):
-    place, column = _indices(PAIRS, RUN, 8, 8)
+    place, column = copy_indices(PAIRS, RUN)
     ring = gl.allocate_shared_memory(gl.bfloat16, [SHAPE.stages, PAIRS, RUN], gl.NVMMASharedLayout(128, 16))
     return ring, x_ptr + input_rows(pairs_ptr, FIRST + place, count, SHAPE) + column
 
@@ -65,21 +58,78 @@ def _fetch(inputs, weights, run, SHAPE: gl.constexpr):
 
 
 @gluon.jit
-def _start_products(weights, scales, inputs, slot, totals):
-    WORDS: gl.constexpr = _words_layout(weights.shape[0])
-    word = gl.arange(0, 16, gl.SliceLayout(0, WORDS))[None, :]
-    values = unpack(weights.load(WORDS), scales.load(WORDS), word, PTX=True)
+def _unpacked(weights, slot, HALF: gl.constexpr):
+    """A run of one half of the matrix."""
+    words, scales = weights[0], weights[2]
+    ROWS: gl.constexpr = words.shape[1]
+    LAYOUT: gl.constexpr = _words_layout(ROWS)
+    word = gl.arange(0, 16, gl.SliceLayout(0, LAYOUT))[None, :]
+    scale = scales.index(slot).slice(HALF * ROWS, ROWS).load(LAYOUT)
+    return unpack(words.index(2 * slot + HALF).load(LAYOUT), scale, word, PTX=True)
+
+
+@gluon.jit
+def _sum_by_warps(inputs, weights, first, num_runs, SHAPE: gl.constexpr):
+    LAYOUT: gl.constexpr = first[0].type.layout
+    totals = first[0], first[0]
+    for run in range(num_runs):
+        async_copy.wait_group(SHAPE.stages - 2)
+        _fetch(inputs, weights, run + (SHAPE.stages - 1), SHAPE)
+        slot = run % SHAPE.stages
+        right = inputs[0][0].index(slot).permute((1, 0)).load(gl.DotOperandLayout(1, LAYOUT, 2))
+        sums = ()
+        for half in gl.static_range(2):
+            left = gl.convert_layout(_unpacked(weights, slot, half), gl.DotOperandLayout(0, LAYOUT, 2), True)
+            sums += (hopper.mma_v2(left, right, totals[half]),)
+        totals = sums
+    return totals[:1], totals[1:]
+
+
+@gluon.jit
+def _start_products(values, inputs, slot, totals, FIRST: gl.constexpr):
+    """Over half a run's inputs, from `FIRST` on: there are not the registers to unpack whole runs ahead."""
+    halves = gl.split(gl.permute(gl.reshape(values, (values.shape[0], 2, RUN // 2)), (0, 2, 1)))
     started = ()
     for part in gl.static_range(len(inputs)):
-        left = gl.convert_layout(values, gl.DotOperandLayout(0, totals[part].type.layout, 2), assert_trivial=True)
-        right = inputs[part][0].index(slot).permute((1, 0))
-        if right.shape[1] <= _MAX_WARP_PAIRS:
-            started += (
-                hopper.mma_v2(left, right.load(gl.DotOperandLayout(1, totals[part].type.layout, 2)), totals[part]),
-            )
-        else:
-            started += (hopper.warpgroup_mma(left, right, totals[part], is_async=True),)
+        right = inputs[part][0].index(slot).slice(FIRST, RUN // 2, dim=1).permute((1, 0))
+        left = gl.convert_layout(
+            halves[2 * FIRST // RUN], gl.DotOperandLayout(0, _mma_layout(values.shape[0], right.shape[1]), 2), True
+        )
+        started += (hopper.warpgroup_mma(left, right, totals[part], is_async=True),)
     return started
+
+
+@gluon.jit
+def _wait(totals, OUTSTANDING: gl.constexpr):
+    finished = hopper.warpgroup_mma_wait(OUTSTANDING, totals)
+    if len(totals) == 1:
+        finished = (finished,)
+    return finished
+
+
+@gluon.jit
+def _sum_by_warpgroups(inputs, weights, first, num_runs, SHAPE: gl.constexpr):
+    """After starting each product, it waits for the one before."""
+    PARTS: gl.constexpr = len(inputs)
+    second = ()
+    for part in gl.static_range(PARTS):
+        second += (hopper.warpgroup_mma_init(first[part]),)
+    for run in range(num_runs):
+        async_copy.wait_group(SHAPE.stages - 2)
+        slot = run % SHAPE.stages
+        values = _unpacked(weights, slot, 0)
+        started = _start_products(values, inputs, slot, first, 0)
+        finished = _wait(second, PARTS)
+        gl.thread_barrier()  # every warpgroup has now left the slot before this one
+        _fetch(inputs, weights, run + (SHAPE.stages - 1), SHAPE)
+        started = _start_products(values, inputs, slot, started, RUN // 2)
+        finished = _wait(finished, PARTS)
+        values = _unpacked(weights, slot, 1)
+        second = _start_products(values, inputs, slot, finished, 0)
+        first = _wait(started, PARTS)
+        second = _start_products(values, inputs, slot, second, RUN // 2)
+        first = _wait(first, PARTS)
+    return first, _wait(second, 0)
 
 
 @gluon.jit
@@ -98,10 +148,10 @@ def _multiply(
 ):
     ROWS: gl.constexpr = SHAPE.features
     first_row = expert * (SHAPE.inputs // RUN * 2 * SHAPE.half)
-    row, word = _indices(ROWS, 16, 4, 4)
+    row, word = copy_indices(ROWS, 16, 4, 4)
     words_ptr = values_ptr.to(gl.pointer_type(gl.int32))
     words_ptr += (first_row + weight_row(first_feature + row, SHAPE)) * 16 + word
-    row, _ = _indices(2 * ROWS, 1, 1, 1)
+    row, _ = copy_indices(2 * ROWS, 1, 1, 1)
     row = first_row + row // ROWS * SHAPE.half + weight_row(first_feature + row % ROWS, SHAPE)
     words = gl.allocate_shared_memory(gl.int32, [2 * SHAPE.stages, ROWS, 16], _PLAIN)
     scales = gl.allocate_shared_memory(gl.int32, [SHAPE.stages, 2 * ROWS, 1], _PLAIN)
@@ -111,24 +161,18 @@ def _multiply(
     if EXTRA:
         inputs += (_input_ring(x_ptr, pairs_ptr, count, PAIRS, EXTRA, SHAPE),)
         first += (gl.zeros([ROWS, EXTRA], gl.float32, _mma_layout(ROWS, EXTRA)),)
-    second = first
 
     for early in range(SHAPE.stages - 1):
         _fetch(inputs, weights, early, SHAPE)
     # The count is always positive. It keeps Triton from unrolling a loop of one run, which it then fails to compile.
-    for run in range(gl.minimum(count, 1) if SHAPE.inputs == RUN else SHAPE.inputs // RUN):
-        async_copy.wait_group(SHAPE.stages - 2)
-        _fetch(inputs, weights, run + (SHAPE.stages - 1), SHAPE)
-        slot = run % SHAPE.stages
-        started = _start_products(words.index(2 * slot), scales.index(slot).slice(0, ROWS), inputs, slot, first)
-        started += _start_products(
-            words.index(2 * slot + 1), scales.index(slot).slice(ROWS, ROWS), inputs, slot, second
-        )
-        totals = started if PAIRS <= _MAX_WARP_PAIRS else hopper.warpgroup_mma_wait(0, started)
-        first, second = totals[: len(inputs)], totals[len(inputs) :]
+    num_runs = gl.minimum(count, 1) if SHAPE.inputs == RUN else SHAPE.inputs // RUN
+    if PAIRS <= _MAX_WARP_PAIRS:
+        first, second = _sum_by_warps(inputs, weights, first, num_runs, SHAPE)
+    else:
+        first, second = _sum_by_warpgroups(inputs, weights, first, num_runs, SHAPE)
 
     for part in gl.static_range(len(inputs)):
-        place, feature = _indices(first[part].shape[1], ROWS, 8, 8)
+        place, feature = copy_indices(first[part].shape[1], ROWS)
         finished = finish(first[part] * HEADROOM, second[part] * HEADROOM, SHAPE)
         results = ()
         for half in gl.static_range(len(finished)):

@@ -56,9 +56,8 @@ class MlaLayer(nn.Module):
             out, start = x.new_empty(len(x), self.num_heads, config.v_head_dim), 0
             for slot, context, tokens in batch.prefill:
                 if tokens:
-                    out[start : start + tokens] = self._prefill(
-                        q[start : start + tokens], cache[slot, : context + tokens]
-                    )
+                    rows = slice(start, start + tokens)
+                    out[rows] = self._prefill(q[rows], cache[slot, : context + tokens])
                 start += tokens
             if start < len(x):
                 out[start:] = self._generate(q[start:], cache, batch)
@@ -72,9 +71,8 @@ class MlaLayer(nn.Module):
         keys = torch.cat([own, rows[:, None, config.kv_lora_rank :].expand(-1, self.num_heads, -1)], dim=2)
         mask = None if len(q) == len(rows) else causal_lower_right(len(q), len(rows))
         q, keys, values = (tensor.transpose(0, 1)[None] for tensor in (q, keys, values))
-        return functional.scaled_dot_product_attention(q, keys, values, mask, is_causal=mask is None, scale=self.scale)[
-            0
-        ].transpose(0, 1)
+        out = functional.scaled_dot_product_attention(q, keys, values, mask, is_causal=mask is None, scale=self.scale)
+        return out[0].transpose(0, 1)
 
     def _generate(self, q: torch.Tensor, cache: torch.Tensor, batch: KimiBatch) -> torch.Tensor:
         config, slots = self.config, batch.kda.generating.slots

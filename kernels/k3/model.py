@@ -19,6 +19,7 @@ from profile_run.kernels.stage import stage
 
 Cache = Pools | torch.Tensor
 WHOLE_MODEL = Rank()
+_OUTPUT_LAYERS = ".o_proj", ".down_proj", ".routed_expert_up_proj"
 _FP8_LAYERS = (
     *(f"self_attn.{name}_proj" for name in ("projections.qkvg", "q_a", "q_b", "g", "o")),
     *(f"block_sparse_moe.{name}_proj" for name in ("routed_expert_down", "routed_expert_up")),
@@ -119,13 +120,16 @@ class KimiModel(nn.Module):
     def __init__(self, config: KimiConfig, rank: Rank = WHOLE_MODEL, all_reduce: AllReduce | None = None) -> None:
         super().__init__()
         self.config, self.rank, self.all_reduce = config, rank, all_reduce or (lambda part: part)
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, dtype=torch.bfloat16).requires_grad_(
-            False
-        )
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, dtype=torch.bfloat16)
+        self.embed_tokens.requires_grad_(False)
         self.layers = nn.ModuleList(Layer(config, rank, number) for number in range(config.num_hidden_layers))
         _add_mix(self, "output_attn", config)
         self.norm = rms_norm(config.hidden_size, config.rms_norm_eps)
         self.lm_head = linear(config.hidden_size, rank.share("vocab_size", config.vocab_size))
+        # As in training, or each random layer would enlarge the roundings of those before it.
+        for path, module in self.layers.named_modules():
+            if isinstance(module, nn.Linear) and path.endswith(_OUTPUT_LAYERS):
+                module.weight.mul_((2 * config.num_hidden_layers) ** -0.5)
 
     def finalize(self) -> None:
         """Stack each KDA layer's projections. It allocates, so it cannot wait for a graph's capture."""

@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from profile_run.kernels.checks import FLOAT32, check_range, check_tensor, launch_device
-from profile_run.kernels.stage import stage
+from profile_run.kernels.checks import FLOAT32, check_range, check_tensor
+from profile_run.kernels.operator import launch, operator, tracing
 
 MAX_EXPERTS, MAX_CHOICES = 2048, 32
 
@@ -48,7 +48,7 @@ def k3_choose_experts(
     tl.store(weights_ptr + token * CHOICES + choice, weights * scale, mask=choice < CHOICES)
 
 
-@stage("choose_experts")
+@operator("choose_experts")
 def choose_experts(
     logits: torch.Tensor, bias: torch.Tensor, num_choices: int, *, renormalize: bool = True, scale: float = 1.0
 ) -> Routing:
@@ -56,16 +56,14 @@ def choose_experts(
 
     With `renormalize` and more than one choice, a token's weights sum to `scale`.
     """
-    device = launch_device("logits", logits)
-    check_tensor("logits", logits, ("tokens", "experts"), FLOAT32, device, dense_axes=2)
+    check_tensor("logits", logits, ("tokens", "experts"), FLOAT32, dense_axes=2)
     num_tokens, num_experts = logits.shape
     check_range("experts", num_experts, 1, MAX_EXPERTS)
     check_range("num_choices", num_choices, 1, min(num_experts, MAX_CHOICES))
-    check_tensor("bias", bias, (num_experts,), FLOAT32, device, dense_axes=1)
+    check_tensor("bias", bias, (num_experts,), FLOAT32, dense_axes=1)
     weights = logits.new_empty(num_tokens, num_choices)
     routing = Routing(torch.empty_like(weights, dtype=torch.int32), weights)
-    if num_tokens:
-        k3_choose_experts[(num_tokens,)](
-            logits, bias, *routing, float(scale), num_experts, num_choices, renormalize and num_choices > 1, num_warps=1
-        )
+    if not tracing():
+        options = float(scale), num_experts, num_choices, renormalize and num_choices > 1
+        launch(k3_choose_experts, (num_tokens,), logits, bias, *routing, *options, num_warps=1)
     return routing

@@ -4,17 +4,17 @@ import torch
 import triton
 import triton.language as tl
 
-from profile_run.kernels.checks import INT32, check_tensor, launch_device
-from profile_run.kernels.kda.gates import BF16, check_activations, find_slot, sigmoid
+from profile_run.kernels.checks import INT32, check_tensor
+from profile_run.kernels.kda.gates import BF16, BY_REQUEST, check_activations, find_slot, sigmoid
 from profile_run.kernels.kda.pools import CONV_WIDTH, Requests
+from profile_run.kernels.operator import launch, operator, tracing
 from profile_run.kernels.ragged import count_tiles, locate_tile
-from profile_run.kernels.stage import stage
 
 _TILE, _COLUMNS = 8, 128
 
 
-def check_conv_weight(weight: torch.Tensor, width: int, device: torch.device) -> None:
-    check_tensor("conv_weight", weight, (CONV_WIDTH, 3 * width), BF16, device, dense_axes=2)
+def check_conv_weight(weight: torch.Tensor, width: int) -> None:
+    check_tensor("conv_weight", weight, (CONV_WIDTH, 3 * width), BF16, dense_axes=2)
 
 
 @triton.jit
@@ -34,13 +34,20 @@ def convolve(inputs, taps, FIRST: tl.constexpr):
     return total * sigmoid(total)
 
 
-@triton.jit(do_not_specialize=["num_requests", "num_slots"])
+@triton.jit
+def _of_part(part, q, k, v):
+    return tl.where(part == 0, q, tl.where(part == 1, k, v))
+
+
+@triton.jit(do_not_specialize=BY_REQUEST)
 def kda_conv(
     q_ptr,
     k_ptr,
     v_ptr,
     weight_ptr,
-    out_ptr,
+    q_out_ptr,
+    k_out_ptr,
+    v_out_ptr,
     pool_ptr,
     cu_seqlens_ptr,
     slots_ptr,
@@ -60,11 +67,10 @@ def kda_conv(
     request, first_token, num_tokens, start = locate_tile(cu_seqlens_ptr, num_requests, tile, tl.arange(0, 32), TILE)
     part = first_channel // WIDTH
     channel = first_channel + tl.arange(0, COLUMNS)
-    stride = tl.where(part == 0, stride_q, tl.where(part == 1, stride_k, stride_v)).to(tl.int64)
-    x_ptr = (
-        tl.where(part == 0, q_ptr, tl.where(part == 1, k_ptr, v_ptr)) + first_token * stride + channel - part * WIDTH
-    )
-    out_ptr += (first_token + start).to(tl.int64) * (3 * WIDTH) + channel
+    stride = _of_part(part, stride_q, stride_k, stride_v).to(tl.int64)
+    x_ptr = _of_part(part, q_ptr, k_ptr, v_ptr) + first_token * stride + channel - part * WIDTH
+    out_ptr = _of_part(part, q_out_ptr, k_out_ptr, v_out_ptr)
+    out_ptr += (first_token + start - part).to(tl.int64) * WIDTH + channel
 
     inputs = ()
     for i in tl.static_range(-3, TILE):
@@ -86,10 +92,10 @@ def kda_conv(
     window = oldest.to(tl.float32), older.to(tl.float32), old.to(tl.float32)
     for i in tl.static_range(TILE):
         window += (inputs[3 + i].to(tl.float32),)
-        tl.store(out_ptr + i * (3 * WIDTH), convolve(window, taps, i), mask=start + i < num_tokens)
+        tl.store(out_ptr + i * WIDTH, convolve(window, taps, i), mask=start + i < num_tokens)
 
 
-@stage("conv")
+@operator("conv", writes=("conv_pool",))
 def short_conv(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -104,21 +110,21 @@ def short_conv(
     Returns the three results. `conv_pool[slots, 3 * width, 3]` supplies what came before each request's tokens, and
     receives its last three inputs; a request with fewer shifts the old ones along.
     """
-    device = launch_device("q", q)
-    check_tensor("q", q, ("tokens", "width"), BF16, device, dense_axes=1)
+    check_tensor("q", q, ("tokens", "width"), BF16, dense_axes=1)
     num_tokens, width = q.shape
     if width % 64 or not width:
         raise ValueError(f"q: expected a width that is a multiple of 64, got {width}")
-    check_activations((num_tokens, width), device, k=k, v=v)
-    check_conv_weight(conv_weight, width, device)
-    check_tensor("conv pool", conv_pool, ("slots", 3 * width, CONV_WIDTH - 1), BF16, device, dense_axes=2)
-    num_requests = requests.check(device)
-    check_tensor("cu_seqlens", cu_seqlens, (num_requests + 1,), INT32, device, dense_axes=1)
-    out = q.new_empty(num_tokens, 3 * width)
-    if num_requests:
-        columns = min(width & -width, _COLUMNS)
-        grid = (count_tiles(num_tokens, num_requests, _TILE) * 3 * width // columns,)
-        tensors = q, k, v, conv_weight, out, conv_pool, cu_seqlens, *requests
-        sizes = num_requests, conv_pool.shape[0], q.stride(0), k.stride(0), v.stride(0), conv_pool.stride(0)
-        kda_conv[grid](*tensors, *sizes, width, _TILE, columns, num_warps=1)
-    return out.split(width, dim=1)
+    check_activations((num_tokens, width), k=k, v=v)
+    check_conv_weight(conv_weight, width)
+    check_tensor("conv pool", conv_pool, ("slots", 3 * width, CONV_WIDTH - 1), BF16, dense_axes=2)
+    num_requests = requests.check()
+    check_tensor("cu_seqlens", cu_seqlens, (num_requests + 1,), INT32, dense_axes=1)
+    results = q.new_empty(q.shape), q.new_empty(q.shape), q.new_empty(q.shape)
+    if tracing() or not num_requests:
+        return results
+    columns = min(width & -width, _COLUMNS)
+    grid = (count_tiles(num_tokens, num_requests, _TILE) * 3 * width // columns,)
+    tensors = q, k, v, conv_weight, *results, conv_pool, cu_seqlens, *requests
+    sizes = num_requests, conv_pool.shape[0], q.stride(0), k.stride(0), v.stride(0), conv_pool.stride(0)
+    launch(kda_conv, grid, *tensors, *sizes, width, _TILE, columns, num_warps=1)
+    return results

@@ -27,9 +27,9 @@ class Decay(NamedTuple):
     dt_bias: torch.Tensor  # float32 [heads * head_dim]
     lower_bound: float | None = None
 
-    def check(self, num_heads: int, head_dim: int, device: torch.device) -> None:
-        check_tensor("a_log", self.a_log, (num_heads,), FLOAT32, device, dense_axes=1)
-        check_tensor("dt_bias", self.dt_bias, (num_heads * head_dim,), FLOAT32, device, dense_axes=1)
+    def check(self, num_heads: int, head_dim: int) -> None:
+        check_tensor("a_log", self.a_log, (num_heads,), FLOAT32, dense_axes=1)
+        check_tensor("dt_bias", self.dt_bias, (num_heads * head_dim,), FLOAT32, dense_axes=1)
         check_lower_bound(self.lower_bound)
 
 
@@ -38,33 +38,40 @@ def check_lower_bound(lower_bound: float | None) -> None:
         raise ValueError(f"lower_bound: expected a negative number or None, got {lower_bound}")
 
 
-def check_activations(shape: tuple[int | str, int], device: torch.device, **tensors: torch.Tensor) -> None:
+def check_activations(shape: tuple[int | str, int], **tensors: torch.Tensor) -> None:
     """Each must be BF16 `[tokens, width]`, with any stride between rows."""
     for name, tensor in tensors.items():
-        check_tensor(name, tensor, shape, BF16, device, dense_axes=1)
+        check_tensor(name, tensor, shape, BF16, dense_axes=1)
 
 
 @triton.jit
-def _logistic(exponent):
+def _logistic(exponent, divisor):
     # Squaring a reciprocal root spares the range checks that come with a division.
-    root = tl.rsqrt(1.0 + tl.exp2(exponent))
+    root = tl.rsqrt(tl.exp2(exponent) * divisor + divisor)
     return root * root
 
 
 @triton.jit
 def sigmoid(x):
-    return _logistic(x * -LOG2_E)
+    return _logistic(x * -LOG2_E, 1.0)
+
+
+@triton.jit
+def _log2_1p(x):
+    """log2(1 + x) from 0 to 1, to 1.5e-6 of itself. The library's is four times as long, and loses a small x."""
+    tail = ((0.01992793 * x - 0.094356) * x + 0.21363184) * x - 0.33821113
+    return (((tail * x + 0.47745593) * x - 0.72114043) * x + 1.44269293) * x
 
 
 @triton.jit
 def log2_decay(logits, dt_bias, a_log, live, LOWER_BOUND: tl.constexpr):
-    """The base-2 logarithm of the decay; zero for a token that is not `live`, if its logits are finite."""
+    """The base-2 logarithm of the decay; next to zero for a token that is not `live`, if its logits are finite."""
     if LOWER_BOUND is None:
         z = logits.to(tl.float32) * LOG2_E + dt_bias * LOG2_E
-        g = tl.where(live, -tl.exp(a_log), 0.0) * (tl.maximum(z, 0.0) + tl.log2(1.0 + tl.exp2(-tl.abs(z))))
+        g = tl.where(live, -tl.exp(a_log), 0.0) * (tl.maximum(z, 0.0) + _log2_1p(tl.exp2(-tl.abs(z))))
     else:
         rate = tl.exp(a_log) * -LOG2_E
-        g = tl.where(live, LOWER_BOUND * LOG2_E, 0.0) * _logistic(logits.to(tl.float32) * rate + dt_bias * rate)
+        g = -_logistic(logits.to(tl.float32) * rate + dt_bias * rate, tl.where(live, -1 / (LOWER_BOUND * LOG2_E), 1e30))
     return g
 
 
@@ -74,10 +81,13 @@ def inverse_length(sum_of_squares):
 
 
 @triton.jit
-def gated_norm(o, gate, weight, eps):
+def gated_norm(o, sum_of_squares, gate, weight, eps):
     """RMSNorm over the last axis, and then the sigmoid gate."""
-    squares = tl.sum(o * o, 0) if len(o.shape) == 1 else tl.sum(o * o, 1)[:, None]
-    return o * tl.rsqrt(squares * (1.0 / o.shape[-1]) + eps) * weight * sigmoid(gate.to(tl.float32))
+    return o * tl.rsqrt(sum_of_squares * (1.0 / o.shape[-1]) + eps) * weight * sigmoid(gate.to(tl.float32))
+
+
+# For `do_not_specialize`: what changes with the batch, or with where it is sliced, must not compile another kernel.
+BY_REQUEST = ["slots_ptr", "has_state_ptr", "cu_seqlens_ptr", "num_requests", "num_slots", "beta_ptr", "stride_beta"]
 
 
 @triton.jit

@@ -97,9 +97,11 @@ class KdaLayer(nn.Module):
             outputs.append(fused_step(rows, conv_weight, decay, norm, pools, batch.generating))
         if prefill.slots.numel():
             q, k, v, f, gate, beta = projected.rows(slice(split)) if outputs else projected
-            commit_drafts(pools, prefill.slots)
+            if pools.drafts:
+                commit_drafts(pools, prefill.slots)
             q, k, v = short_conv(q, k, v, conv_weight, pools.conv, prefill, batch.cu_seqlens)
             o = chunked_recurrence(q, k, v, f, beta, decay, pools.recurrent, prefill, batch.cu_seqlens)
-            outputs.insert(0, output_norm_(o, gate, norm))
+            output_norm_(o, gate, norm)
+            outputs.insert(0, o)
         with stage("o_proj"):
             return self.o_proj(outputs[0] if len(outputs) == 1 else torch.cat(outputs))

@@ -63,23 +63,23 @@ class Pools(NamedTuple):
         padded[torch.where(slots < 0, spare, slots.clamp(max=spare))] = counts
         accepted.copy_(padded[:spare])
 
-    def check(self, device: torch.device) -> tuple[int, int, int]:
+    def check(self) -> tuple[int, int, int]:
         """Returns the number of slots, the number of heads and the head size."""
-        num_slots, num_heads, head_dim = check_recurrent(self.recurrent, device)
+        num_slots, num_heads, head_dim = check_recurrent(self.recurrent)
         channels = 3 * num_heads * head_dim
-        check_tensor("conv pool", self.conv, (num_slots, channels, CONV_WIDTH - 1), BF16, device, dense_axes=2)
+        check_tensor("conv pool", self.conv, (num_slots, channels, CONV_WIDTH - 1), BF16, dense_axes=2)
         if self.drafts:
             inputs, updates, recorded, accepted = self.drafts
-            check_tensor("draft inputs", inputs, (num_slots, "drafts", channels), BF16, device, dense_axes=3)
+            check_tensor("draft inputs", inputs, (num_slots, "drafts", channels), BF16, dense_axes=3)
             shape = (num_slots, num_heads, inputs.shape[1], 3, head_dim)
-            check_tensor("draft updates", updates, shape, FLOAT32, device, dense_axes=5)
-            check_tensor("recorded drafts", recorded, (num_slots, num_heads), INT32, device, dense_axes=2)
-            check_tensor("accepted drafts", accepted, (num_slots,), INT32, device, dense_axes=1)
+            check_tensor("draft updates", updates, shape, FLOAT32, dense_axes=5)
+            check_tensor("recorded drafts", recorded, (num_slots, num_heads), INT32, dense_axes=2)
+            check_tensor("accepted drafts", accepted, (num_slots,), INT32, dense_axes=1)
         return num_slots, num_heads, head_dim
 
 
-def check_recurrent(recurrent: torch.Tensor, device: torch.device) -> tuple[int, int, int]:
-    check_tensor("recurrent pool", recurrent, ("slots", "heads", "value", "key"), FLOAT32, device, dense_axes=3)
+def check_recurrent(recurrent: torch.Tensor) -> tuple[int, int, int]:
+    check_tensor("recurrent pool", recurrent, ("slots", "heads", "value", "key"), FLOAT32, dense_axes=3)
     num_slots, num_heads, value_dim, head_dim = recurrent.shape
     if head_dim not in HEAD_DIMS or value_dim != head_dim:
         raise ValueError(f"recurrent pool: expected states of 64 x 64 or 128 x 128, got {value_dim} x {head_dim}")
@@ -92,10 +92,10 @@ class Requests(NamedTuple):
     slots: torch.Tensor  # int32 [requests]
     has_state: torch.Tensor  # bool [requests]; where false, both states count as zero whatever the slot holds
 
-    def check(self, device: torch.device) -> int:
+    def check(self) -> int:
         """Returns the number of requests."""
-        check_tensor("slots", self.slots, ("requests",), INT32, device, dense_axes=1)
-        check_tensor("has_state", self.has_state, self.slots.shape, (torch.bool,), device, dense_axes=1)
+        check_tensor("slots", self.slots, ("requests",), INT32, dense_axes=1)
+        check_tensor("has_state", self.has_state, self.slots.shape, (torch.bool,), dense_axes=1)
         return self.slots.shape[0]
 
 

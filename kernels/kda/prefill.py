@@ -1,19 +1,22 @@
-"""The KDA recurrence over packed requests of any lengths, in two kernels: `chunks.py`, then `scan.py`."""
+"""The KDA recurrence over packed requests of any lengths.
+
+It is `chunks.py` and then `scan.py`, or on Hopper the two as one kernel. `segments.py` shares out long requests.
+"""
 
 import torch
 
-from profile_run.kernels.card import card_of
-from profile_run.kernels.checks import INT32, check_tensor, is_aligned, launch_device
+from profile_run.kernels.checks import INT32, check_tensor, is_aligned
 from profile_run.kernels.kda.chunks import CHUNK, kda_prepare_chunks
-from profile_run.kernels.kda.chunks_hopper import kda_prepare_chunks_hopper
 from profile_run.kernels.kda.gates import Decay, check_activations
 from profile_run.kernels.kda.pools import Requests, check_recurrent
-from profile_run.kernels.kda.scan import kda_scan
-from profile_run.kernels.kda.scan_hopper import kda_scan_hopper
+from profile_run.kernels.kda.scan import ROWS, kda_scan
+from profile_run.kernels.kda.scan_hopper import WARPS, kda_prefill_hopper
+from profile_run.kernels.kda.segments import JOIN_ROWS, choose_cuts, kda_join_segments
+from profile_run.kernels.operator import launch, operator, target_card, tracing
 from profile_run.kernels.ragged import count_tiles
-from profile_run.kernels.stage import stage
 
 
+@operator("recurrence", writes=("recurrent",))
 def chunked_recurrence(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -31,40 +34,42 @@ def chunked_recurrence(
     `[tokens, heads * head_dim]`. `beta[tokens, heads]` holds logits too. The L2 norms of q and k and both gates are
     applied here. Request `s` has the tokens `cu_seqlens[s]` to `cu_seqlens[s + 1]`, which may be none.
     """
-    device = launch_device("q", q)
-    num_slots, num_heads, head_dim = check_recurrent(recurrent, device)
-    check_activations(("tokens", num_heads * head_dim), device, q=q)
+    num_slots, num_heads, head_dim = check_recurrent(recurrent)
+    check_activations(("tokens", num_heads * head_dim), q=q)
     num_tokens, width = q.shape
-    check_activations((num_tokens, width), device, k=k, v=v, f=f)
-    check_activations((num_tokens, num_heads), device, beta=beta)
-    decay.check(num_heads, head_dim, device)
-    num_requests = requests.check(device)
-    check_tensor("cu_seqlens", cu_seqlens, (num_requests + 1,), INT32, device, dense_axes=1)
+    check_activations((num_tokens, width), k=k, v=v, f=f)
+    check_activations((num_tokens, num_heads), beta=beta)
+    decay.check(num_heads, head_dim)
+    num_requests = requests.check()
+    check_tensor("cu_seqlens", cu_seqlens, (num_requests + 1,), INT32, dense_axes=1)
     out = q.new_empty(num_tokens, width)
-    if num_requests == 0:
+    if tracing() or num_requests == 0:
         return out
 
-    chunk = CHUNK.value
-    num_chunks = count_tiles(num_tokens, num_requests, chunk)
-    records = num_heads * num_chunks
-    factors, mixes = q.new_empty(records, 3, chunk, head_dim), q.new_empty(records, 2, chunk, chunk)
-    scratch = factors, mixes, recurrent.new_empty(records, head_dim)
-    card = card_of(device)
-    hopper = card.hopper and head_dim == 128 and all(map(is_aligned, (q, k, v, f)))
-    with stage("prepare_chunks"):
-        tensors = q, k, f, beta, decay.a_log, decay.dt_bias, cu_seqlens, *scratch
-        sizes = num_requests, num_chunks, q.stride(0), k.stride(0), f.stride(0), beta.stride(0)
-        kernel, warps = (kda_prepare_chunks_hopper, 1) if hopper else (kda_prepare_chunks, 8)
-        kernel[(records,)](*tensors, *sizes, num_heads, head_dim, decay.lower_bound, num_warps=warps)
-    with stage("scan"):
-        # Half a state makes a shorter chain but fetches each chunk twice, so it is for a card with room.
-        halved = max(num_requests, 2) * num_heads <= card.multiprocessors
-        rows = 64 if halved else head_dim
-        grid = (num_requests * width // rows,)
-        arguments = *scratch, v, out, recurrent, cu_seqlens, *requests, num_slots, num_chunks
-        layout = v.stride(0), width, recurrent.stride(0), num_heads, head_dim, rows
-        if hopper:
-            kda_scan_hopper[grid](*arguments, *layout, STAGES=4 if halved else 3, num_warps=rows // 16)
-        else:
-            kda_scan[grid](*arguments, *layout, num_warps=rows // 16)
+    card = target_card()
+    cuts = choose_cuts(num_tokens, num_heads, card.multiprocessors)
+    num_runs = num_requests + 2 * cuts.number
+    reads = q.new_empty(num_tokens if cuts.number else 0, width)
+    ends = recurrent.new_empty(3 * cuts.number, width, head_dim)
+    tensors = out, reads, ends, recurrent, cu_seqlens, requests.slots
+    runs = *tensors, num_requests, num_slots, *cuts, recurrent.stride(0), num_heads
+    weights = decay.a_log, decay.dt_bias
+    if card.hopper and head_dim == 128 and all(map(is_aligned, (q, k, v, f))):
+        inputs = q, k, v, f, beta
+        arguments = *inputs, *weights, *(each.stride(0) for each in inputs), requests.has_state, *runs
+        launch(kda_prefill_hopper, (num_runs * num_heads,), *arguments, decay.lower_bound, num_warps=WARPS)
+    else:
+        chunk = CHUNK.value
+        num_chunks = count_tiles(num_tokens, num_requests, chunk)
+        records = num_heads * num_chunks
+        factors, mixes = q.new_empty(records, 3, chunk, head_dim), q.new_empty(records, 2, chunk, chunk)
+        scratch = factors, mixes, recurrent.new_empty(records, head_dim)
+        strides = q.stride(0), k.stride(0), f.stride(0), beta.stride(0)
+        sizes = num_requests, num_chunks, *strides, num_heads, head_dim, decay.lower_bound
+        launch(kda_prepare_chunks, (records,), q, k, f, beta, *weights, cu_seqlens, *scratch, *sizes, num_warps=8)
+        arguments = *scratch, v, num_chunks, v.stride(0), requests.has_state, *runs, head_dim
+        launch(kda_scan, (num_runs * width // ROWS.value,), *arguments)
+    blocks = width // JOIN_ROWS.value
+    spread = max(2 * card.multiprocessors // (blocks * max(cuts.number, 1)), 1)
+    launch(kda_join_segments, (blocks, cuts.number, spread), *runs, head_dim)
     return out

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from profile_run.kernels.kda.step import Projected
+from profile_run.kernels.operator import tracing
 
 # Triton sees that a row is aligned only if its stride is a multiple of this, and cuBLAS wants at least half of it.
 _ROW_MULTIPLE = 16
@@ -27,9 +28,8 @@ class InputProjections(nn.Module):
         super().__init__()
         width = num_heads * head_dim
         self.wide = dict.fromkeys(["q_proj", "k_proj", "v_proj", *["g_proj"] * full_rank_gate], width)
-        self.narrow = dict.fromkeys(["f_a_proj", *["g_a_proj"] * (not full_rank_gate)], head_dim) | {
-            "b_proj": num_heads
-        }
+        self.narrow = dict.fromkeys(["f_a_proj", *["g_a_proj"] * (not full_rank_gate)], head_dim)
+        self.narrow["b_proj"] = num_heads
         for name, outputs in (self.wide | self.narrow).items():
             self.add_module(name, linear(hidden_size, outputs))
         self.f_b_proj = linear(head_dim, width)
@@ -84,6 +84,8 @@ class InputProjections(nn.Module):
 
     def _current_stack(self) -> torch.Tensor:
         assert self.stack is not None
+        if tracing():  # a trace has no addresses to check
+            return self.stack
         address, row_bytes = self.stack.data_ptr(), self.stack.shape[1] * self.stack.itemsize
         for name, rows in self._stacked.items():
             if self._weight(name).data_ptr() != address:

@@ -1,168 +1,156 @@
-"""The scan of `scan.py` on Hopper, in Gluon.
+"""All of prefill's recurrence on Hopper, as one kernel in Gluon.
 
-Its time is the chain state -> U -> state, once a chunk. So a warpgroup of its own fetches the chunks and writes
-their outputs, and the decay is applied while the tensor cores work on that chain.
+A program takes one run of one head. Two warpgroups hold the state and do the scan of `scan.py`, while the warps of
+`chunks_hopper.py` prepare the chunks ahead of them, so nothing passes through global memory between the two.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from profile_run.kernels.kda.chunks import CHUNK
+from profile_run.kernels.kda.chunks import CHUNK, QUARTER
+from profile_run.kernels.kda.chunks_hopper import factor_chunks, gate_and_solve_chunks, left_and_right
 from profile_run.kernels.kda.gates import find_slot
-from profile_run.kernels.kda.scan import VARYING, locate_rows
+from profile_run.kernels.kda.layouts import copy_indices, indices
+from profile_run.kernels.kda.rings_hopper import (
+    DIM,
+    PART,
+    STAGES,
+    VECTOR,
+    WIDE_ROWS,
+    allocate_rings,
+    fetch,
+    signal,
+    wait_for,
+)
+from profile_run.kernels.kda.segments import FROM_IDENTITY, VARYING, entering_state, locate_run
 
-_MOVER_WARPS = gl.constexpr(4)
-
-
-@gluon.jit
-def _tile(WIDTH: gl.constexpr, HEIGHT: gl.constexpr = CHUNK):
-    """The rows and columns of a BF16 `[HEIGHT, WIDTH]` tile, 16 bytes to a thread."""
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [256 // WIDTH, WIDTH // 8], [gl.num_warps(), 1], [1, 0])
-    return gl.arange(0, HEIGHT, gl.SliceLayout(1, LAYOUT))[:, None], gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[
-        None, :
-    ]
-
-
-@gluon.jit
-def _move_chunks(rings, factors_ptr, mixes_ptr, decays_ptr, v_ptr, stride_v, out_ptr, stride_out, num_tokens):
-    probes, keys, mixes, decays, values, full, empty = rings
-    STAGES: gl.constexpr = values.shape[0]
-    DIM: gl.constexpr = keys.shape[2]
-    token, channel = _tile(DIM)
-    keys_ptr = factors_ptr + (2 * CHUNK + token) * DIM + channel
-    token, channel = _tile(DIM, 2 * CHUNK)
-    probes_ptr = factors_ptr + token * DIM + channel
-    token, other = _tile(CHUNK)
-    mixes_ptr += token * CHUNK + other
-    decays_ptr += gl.arange(0, DIM, gl.BlockedLayout([1], [32], [_MOVER_WARPS], [0]))
-    token, row = _tile(values.shape[2])
-    v_ptr += token.to(gl.int64) * stride_v + row
-    out_ptr += token * stride_out + row
-    for chunk in range(gl.cdiv(num_tokens, CHUNK) + STAGES):
-        stage, tokens_left = chunk % STAGES, num_tokens - chunk * CHUNK
-        mbarrier.wait(empty.index(stage), (chunk // STAGES + 1) % 2)
-        if chunk >= STAGES:
-            gl.store(out_ptr, values.index(stage).load(out_ptr.type.layout), mask=token < tokens_left + STAGES * CHUNK)
-            out_ptr += CHUNK * stride_out
-        if tokens_left > 0:
-            async_copy.async_copy_global_to_shared(values.index(stage), v_ptr, mask=token < tokens_left)
-            async_copy.async_copy_global_to_shared(probes.index(stage), probes_ptr)
-            async_copy.async_copy_global_to_shared(keys.index(stage), keys_ptr)
-            for i in gl.static_range(2):
-                async_copy.async_copy_global_to_shared(mixes.index(2 * stage + i), mixes_ptr + i * CHUNK * CHUNK)
-            async_copy.async_copy_global_to_shared(decays.index(stage), decays_ptr)
-            async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
-        probes_ptr += 3 * CHUNK * DIM
-        keys_ptr += 3 * CHUNK * DIM
-        mixes_ptr += 2 * CHUNK * CHUNK
-        decays_ptr += DIM
-        v_ptr += CHUNK * stride_v.to(gl.int64)
+WARPS = 8
+_STATE, _PROBED, _TOKENS = (
+    gl.constexpr(gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, columns, 16]))
+    for columns in (DIM.value, 2 * CHUNK.value, CHUNK.value)
+)
+_REGS = gl.constexpr(104)
+_FEW_REGS = gl.constexpr(88)
 
 
 @gluon.jit
-def _carry_state(rings, pool_ptr, exists, continues, num_tokens):
-    probes, keys, mixes, decays, values, full, empty = rings
-    STAGES: gl.constexpr = values.shape[0]
-    ROWS: gl.constexpr = values.shape[2]
-    DIM: gl.constexpr = keys.shape[2]
-    WIDE: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [ROWS // 16, 1], [16, DIM, 16])
-    NARROW: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [ROWS // 16, 1], [16, CHUNK, 16])
-    BOTH: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [ROWS // 16, 1], [16, 2 * CHUNK, 16])
-    pool_ptr += (
-        gl.arange(0, ROWS, gl.SliceLayout(1, WIDE))[:, None] * DIM + gl.arange(0, DIM, gl.SliceLayout(0, WIDE))[None, :]
-    )
-    state = gl.load(pool_ptr, mask=continues, other=0.0)
-    unset = gl.zeros([ROWS, CHUNK], gl.float32, NARROW)
-    stage, phase = 0, 0
-    for _ in range(0, num_tokens, CHUNK):
-        mbarrier.wait(full.index(stage), phase)
-        solve, scores = mixes.index(2 * stage).permute((1, 0)), mixes.index(2 * stage + 1).permute((1, 0))
-        decay = decays.index(stage).load(gl.SliceLayout(0, WIDE))
-        rounded = gl.convert_layout(state.to(gl.bfloat16), gl.DotOperandLayout(0, BOTH, 2))
-        # W and Q share a product, because one with 32 columns takes as long as one with 64.
-        probed = gl.zeros([ROWS, 2 * CHUNK], gl.float32, BOTH)
-        probed = hopper.warpgroup_mma(
-            rounded, probes.index(stage).permute((1, 0)), probed, use_acc=False, is_async=True
-        )
-        u = hopper.warpgroup_mma(values.index(stage).permute((1, 0)), solve, unset, use_acc=False, is_async=True)
-        state *= decay[None, :]
-        u, probed = hopper.warpgroup_mma_wait(0, [u, probed])
-        correction, carried = gl.split(gl.permute(gl.reshape(probed, (ROWS, 2, CHUNK)), (0, 2, 1)))
-        u = (u + gl.convert_layout(correction, NARROW)).to(gl.bfloat16)
-        out = hopper.warpgroup_mma(
-            gl.convert_layout(u, gl.DotOperandLayout(0, NARROW, 2)), scores, unset, use_acc=False, is_async=True
-        )
-        state = hopper.warpgroup_mma(
-            gl.convert_layout(u, gl.DotOperandLayout(0, WIDE, 2)), keys.index(stage), state, is_async=True
-        )
-        out = hopper.warpgroup_mma_wait(1, [out]) + gl.convert_layout(carried, NARROW)
-        values.index(stage).permute((1, 0)).store(out.to(gl.bfloat16))  # the output takes the place of V
-        state = hopper.warpgroup_mma_wait(0, [state])
-        mbarrier.arrive(empty.index(stage))
-        stage, phase = gl.where(stage == STAGES - 1, 0, stage + 1), phase ^ (stage == STAGES - 1)
-    gl.store(pool_ptr, state, mask=exists)
+def _left(x, LAYOUT: gl.constexpr):
+    return gl.convert_layout(x.to(gl.bfloat16), gl.DotOperandLayout(0, LAYOUT, 2), assert_trivial=True)
+
+
+@gluon.jit
+def _load_decay(decays, stage):
+    """The first row of each of its two parts."""
+    rows = decays._reinterpret(gl.float32, [decays.shape[0] * QUARTER, PART], VECTOR)
+    left = rows.index(2 * stage * QUARTER).load(gl.SliceLayout(0, _PROBED))
+    right = rows.index((2 * stage + 1) * QUARTER).load(gl.SliceLayout(0, _PROBED))
+    both = gl.reshape(gl.permute(gl.join(left, right), (1, 0)), (DIM,))
+    return gl.convert_layout(both, gl.SliceLayout(0, _STATE), assert_trivial=True)
+
+
+@gluon.jit
+def _start(left, right):
+    LAYOUT: gl.constexpr = left.type.layout.parent
+    unset = gl.zeros([DIM, gl.constexpr(right.shape[0])], gl.float32, LAYOUT)
+    return hopper.warpgroup_mma(left, right.permute((1, 0)), unset, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _carry_state(ready, v_ptr, stride_v, out_ptr, count, kind, ends, WIDTH: gl.constexpr):
+    probes, keys, decays, mixes, solved, scanned = ready
+    pool_ptr, continues, end_ptr, kept = ends
+    values = gl.allocate_shared_memory(gl.bfloat16, [2, CHUNK, DIM], WIDE_ROWS)
+    num_values = gl.where(kind == FROM_IDENTITY, 0, count)
+    for early in gl.static_range(2):
+        fetch(values.index(early), v_ptr, stride_v, early, num_values)
+        async_copy.commit_group()
+    row, channel = indices(DIM, DIM, _STATE)
+    state = entering_state(pool_ptr + row * DIM + channel, continues, kind, row, channel)
+    token, column = copy_indices(CHUNK, DIM)
+    for chunk in range(gl.cdiv(count, CHUNK)):
+        stage = chunk % STAGES
+        rounded = _left(state, _PROBED)
+        wait_for(solved, chunk)
+        # K and Q share a product, because one with 32 columns takes as long as one with 64.
+        probed = _start(rounded, probes.index(stage))
+        state *= _load_decay(decays, stage)[None, :]
+        async_copy.wait_group(1)
+        v = values.index(chunk % 2).permute((1, 0)).load(_TOKENS)
+        foreseen, carried = left_and_right(hopper.warpgroup_mma_wait(0, [probed]), _TOKENS)
+        u = _start(_left(v.to(gl.float32) - foreseen, _TOKENS), mixes.index(stage).slice(0, CHUNK))
+        u = hopper.warpgroup_mma_wait(0, [u])
+        out = _start(_left(u, _TOKENS), mixes.index(stage).slice(CHUNK, CHUNK))
+        state = hopper.warpgroup_mma(_left(u, _STATE), keys.index(stage), state, is_async=True)
+        fetch(values.index(chunk % 2), v_ptr, stride_v, chunk + 2, num_values)
+        async_copy.commit_group()
+        out, state = hopper.warpgroup_mma_wait(0, [out, state])
+        out = gl.permute((out + carried).to(gl.bfloat16), (1, 0))
+        staged = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, DIM], WIDE_ROWS, out)
+        signal(scanned, chunk)
+        position = chunk * CHUNK + token
+        rows_ptr = out_ptr + position.to(gl.int64) * WIDTH + column
+        gl.store(rows_ptr, staged.load(rows_ptr.type.layout), mask=position < count)
+    async_copy.wait_group(0)
+    gl.store(end_ptr + row * DIM + channel, state, mask=kept)
 
 
 @gluon.jit(do_not_specialize=VARYING)
-def kda_scan_hopper(
-    factors_ptr,
-    mixes_ptr,
-    decays_ptr,
+def kda_prefill_hopper(
+    q_ptr,
+    k_ptr,
     v_ptr,
+    f_ptr,
+    beta_ptr,
+    a_log_ptr,
+    dt_bias_ptr,
+    stride_q,
+    stride_k,
+    stride_v,
+    stride_f,
+    stride_beta,
+    has_state_ptr,
     out_ptr,
+    reads_ptr,
+    ends_ptr,
     pool_ptr,
     cu_seqlens_ptr,
     slots_ptr,
-    has_state_ptr,
+    num_requests,
     num_slots,
-    num_chunks,
-    stride_v,
-    stride_out,
+    length,
+    num_cuts,
     stride_slot,
     HEADS: gl.constexpr,
-    DIM: gl.constexpr,
-    ROWS: gl.constexpr,
-    STAGES: gl.constexpr,
+    LOWER_BOUND: gl.constexpr,
 ):
-    request, first_row, first_token, num_tokens, record = locate_rows(cu_seqlens_ptr, num_chunks, HEADS, DIM, ROWS)
+    WIDTH: gl.constexpr = HEADS * DIM
+    run, head = gl.program_id(0) // HEADS, gl.program_id(0) % HEADS
+    lanes = gl.arange(0, 32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    request, kind, _, start, count, place = locate_run(cu_seqlens_ptr, num_requests, length, num_cuts, run, lanes)
+    if count < 0:
+        return
     slot, exists, continues = find_slot(slots_ptr, has_state_ptr, request, num_slots)
-    probes = gl.allocate_shared_memory(gl.bfloat16, [STAGES, 2 * CHUNK, DIM], gl.NVMMASharedLayout(128, 16))  # W over Q
-    keys = gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, DIM], gl.NVMMASharedLayout(128, 16))
-    mixes = gl.allocate_shared_memory(gl.bfloat16, [2 * STAGES, CHUNK, CHUNK], gl.NVMMASharedLayout(64, 16))
-    decays = gl.allocate_shared_memory(gl.float32, [STAGES, DIM], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    values = gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, ROWS], gl.NVMMASharedLayout(128, 16))
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), 32 * _MOVER_WARPS)
-        mbarrier.init(empty.index(stage), 1)
-
-    rings = probes, keys, mixes, decays, values, full, empty
-    pool_ptr += slot * stride_slot + first_row * DIM
-    out_ptr += first_token * stride_out + first_row
-    v_ptr += first_token * stride_v + first_row
-    factors_ptr += record * (3 * CHUNK * DIM)
-    mixes_ptr += record * (2 * CHUNK * CHUNK)
+    start, column = start.to(gl.int64), head * DIM
+    pool_ptr += slot * stride_slot + column * DIM
+    end_ptr = gl.where(place < 0, pool_ptr, ends_ptr + (place * WIDTH + column) * DIM)
+    out_ptr = gl.where(kind == FROM_IDENTITY, reads_ptr, out_ptr) + start * WIDTH + column
+    v_ptr += start * stride_v + column
+    pointers = (
+        k_ptr + start * stride_k + column,
+        q_ptr + start * stride_q + column,
+        f_ptr + start * stride_f + column,
+        beta_ptr + start * stride_beta + head,
+    )
+    strides, ends = (stride_k, stride_q, stride_f, stride_beta), (pool_ptr, continues, end_ptr, exists | (place >= 0))
+    a_log, rings = gl.load(a_log_ptr + head), allocate_rings()
     gl.warp_specialize(
         [
-            (_carry_state, (rings, pool_ptr, exists, continues, num_tokens)),
-            (
-                _move_chunks,
-                (
-                    rings,
-                    factors_ptr,
-                    mixes_ptr,
-                    decays_ptr + record * DIM,
-                    v_ptr,
-                    stride_v,
-                    out_ptr,
-                    stride_out,
-                    num_tokens,
-                ),
-            ),
+            (_carry_state, (rings[2], v_ptr, stride_v, out_ptr, count, kind, ends, WIDTH)),
+            (factor_chunks, (rings, count)),
+            (gate_and_solve_chunks, (rings, pointers, strides, dt_bias_ptr + column, a_log, count, LOWER_BOUND)),
         ],
-        [_MOVER_WARPS],
-        [88],
+        [4, 4],
+        [_REGS, _FEW_REGS],  # which leaves the scan the 160 registers that it needs
     )

@@ -14,14 +14,9 @@ import torch
 import triton
 import triton.language as tl
 
-from profile_run.kernels.card import card_of
-from profile_run.kernels.checks import INT32, check_tensor, launch_device
+from profile_run.kernels.checks import INT32, check_tensor
 from profile_run.kernels.kda.conv import check_conv_weight, load_rows
-from profile_run.kernels.kda.gates import (
-    Decay,
-    check_activations,
-    find_slot,
-)
+from profile_run.kernels.kda.gates import BY_REQUEST, Decay, check_activations, find_slot
 from profile_run.kernels.kda.norm import OutputNorm
 from profile_run.kernels.kda.pools import Pools, Requests
 from profile_run.kernels.kda.step_hopper import kda_step_hopper
@@ -32,10 +27,11 @@ from profile_run.kernels.kda.tokens import (
     load_history,
     load_inputs,
     locate_updates,
-    store_token,
+    record_draft,
+    store_outputs,
     token_vectors,
 )
-from profile_run.kernels.stage import stage
+from profile_run.kernels.operator import launch, operator, target_card, tracing
 
 
 class Projected(NamedTuple):
@@ -52,10 +48,12 @@ class Projected(NamedTuple):
         return Projected(*(tensor[part] for tensor in self))
 
 
-@triton.jit(do_not_specialize=["num_slots"])
+@triton.jit(do_not_specialize=BY_REQUEST)
 def kda_step(
     projected,
     strides,
+    beta_ptr,
+    stride_beta,
     weights,
     eps,
     out_ptr,
@@ -87,26 +85,18 @@ def kda_step(
         advance_windows(history, (), conv_ptr, drafts, slot, column, exists, SHAPE)
         tl.store(pool_ptr, state, mask=exists)
     else:
-        inputs = load_inputs(projected, strides, weights, channel, SHAPE)
+        inputs = load_inputs(projected, strides, beta_ptr, stride_beta, weights, channel, SHAPE)
         windows = advance_windows(history, inputs[0], conv_ptr, drafts, slot, column, exists, SHAPE)
+        vectors, outputs = token_vectors(inputs, windows, SHAPE)[0], ()
         for t in tl.static_range(TOKENS):
-            decay, k, q, v, beta = token_vectors(inputs, windows, t, SHAPE)
+            decay, k, q, v, beta = vectors[t]
             state, u = delta_rule(state, decay, k, v, beta)
             if t == 0:
                 tl.store(pool_ptr, state, mask=exists)
-            store_token(
-                out_ptr,
-                inputs,
-                tl.sum(state * q[None, :], 1),
-                (decay, k, u),
-                eps,
-                drafts,
-                slot,
-                channel,
-                exists,
-                t,
-                SHAPE,
-            )
+            else:
+                record_draft((decay, k, u), drafts, slot, channel, exists, t - 1, SHAPE)
+            outputs += (tl.sum(state * q[None, :], 1),)  # type: ignore[assignment]
+        store_outputs(out_ptr, inputs, outputs, eps, channel, SHAPE)
 
 
 def _launch(
@@ -121,13 +111,13 @@ def _launch(
     shape = StepShape(num_heads, head_dim, pools.max_drafts, tokens, lower_bound)
     state = conv, recurrent, drafts and tuple(drafts), *requests, num_slots, conv.stride(0), recurrent.stride(0)
     grid = (requests[0].shape[0] * num_heads,)
-    if tokens and head_dim == 128 and card_of(conv.device).hopper:
-        kda_step_hopper[grid](*inputs, *state, shape, maxnreg=168, launch_pdl=True)  # three programs fit at once
+    if tokens and head_dim == 128 and target_card().hopper:
+        launch(kda_step_hopper, grid, *inputs, *state, shape, maxnreg=168, launch_pdl=True)  # three programs fit
     else:
-        kda_step[grid](*inputs, *state, shape)
+        launch(kda_step, grid, *inputs, *state, shape)
 
 
-@stage("fused_step")
+@operator("fused_step", writes=("pools",))
 def fused_step(
     projected: Projected, conv_weight: torch.Tensor, decay: Decay, norm: OutputNorm, pools: Pools, requests: Requests
 ) -> torch.Tensor:
@@ -137,18 +127,17 @@ def fused_step(
     decode steps, the pools advance by the first row alone, and `pools.accept` then says how many of the others count.
     """
     q, k, v, f, gate, beta = projected
-    device = launch_device("q", q)
-    _, num_heads, head_dim = pools.check(device)
-    check_activations(("tokens", num_heads * head_dim), device, q=q)
+    _, num_heads, head_dim = pools.check()
+    check_activations(("tokens", num_heads * head_dim), q=q)
     num_tokens, width = q.shape
-    check_activations((num_tokens, width), device, k=k, v=v, f=f, gate=gate)
-    check_activations((num_tokens, num_heads), device, beta=beta)
-    check_conv_weight(conv_weight, width, device)
-    decay.check(num_heads, head_dim, device)
-    norm.check(head_dim, device)
-    num_requests = requests.check(device)
+    check_activations((num_tokens, width), k=k, v=v, f=f, gate=gate)
+    check_activations((num_tokens, num_heads), beta=beta)
+    check_conv_weight(conv_weight, width)
+    decay.check(num_heads, head_dim)
+    norm.check(head_dim)
+    num_requests = requests.check()
     out = q.new_empty(num_tokens, width)
-    if num_tokens == num_requests == 0:
+    if tracing() or num_tokens == num_requests == 0:
         return out
     tokens = num_tokens // max(num_requests, 1)
     if tokens * num_requests != num_tokens or not 1 <= tokens <= 1 + pools.max_drafts:
@@ -156,17 +145,16 @@ def fused_step(
             f"q: expected the same number of rows, from 1 to {1 + pools.max_drafts} with these pools, "
             f"for each of {num_requests} requests, got {num_tokens} rows"
         )
-    strides = tuple([tensor.stride(0) for tensor in projected])
-    inputs = tuple(projected), strides, (conv_weight, decay.a_log, decay.dt_bias, norm.weight), norm.eps, out
+    wide, weights = (q, k, v, f, gate), (conv_weight, decay.a_log, decay.dt_bias, norm.weight)
+    inputs = wide, tuple(each.stride(0) for each in wide), beta, beta.stride(0), weights, norm.eps, out
     _launch(inputs, pools, requests, tokens, decay.lower_bound)
     return out
 
 
-@stage("commit_drafts")
+@operator("commit_drafts", writes=("pools",))
 def commit_drafts(pools: Pools, slots: torch.Tensor) -> None:
     """Apply the slots' accepted drafts to the conv and recurrent pools now, for whatever reads those directly."""
-    device = launch_device("recurrent pool", pools.recurrent)
-    pools.check(device)
-    check_tensor("slots", slots, ("requests",), INT32, device, dense_axes=1)
-    if slots.numel() and pools.drafts:
-        _launch((None,) * 5, pools, (slots, None), 0, None)
+    pools.check()
+    check_tensor("slots", slots, ("requests",), INT32, dense_axes=1)
+    if pools.drafts and not tracing():
+        _launch((None,) * 7, pools, (slots, None), 0, None)

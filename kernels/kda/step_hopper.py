@@ -9,14 +9,16 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from profile_run.kernels.kda.gates import find_slot
+from profile_run.kernels.kda.gates import BY_REQUEST, find_slot
+from profile_run.kernels.kda.layouts import indices
 from profile_run.kernels.kda.tokens import (
     advance_windows,
     delta_rule,
     load_history,
     load_inputs,
     locate_updates,
-    store_token,
+    record_draft,
+    store_outputs,
     token_vectors,
 )
 
@@ -44,10 +46,18 @@ def _part(shared, block):
     return shared._reinterpret(gl.float32, [shared.shape[0] // _ROWS, _ROWS], _PLAIN).index(block)
 
 
-@gluon.jit(do_not_specialize=["num_slots"])
+@gluon.jit
+def _prefetch_256_bytes(pointers):
+    code: gl.constexpr = "prefetch.global.L2 [$1]; prefetch.global.L2 [$1+128];"
+    gl.inline_asm_elementwise(code, "=r,l", [pointers], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit(do_not_specialize=BY_REQUEST)
 def kda_step_hopper(
     projected,
     strides,
+    beta_ptr,
+    stride_beta,
     weights,
     eps,
     out_ptr,
@@ -73,7 +83,7 @@ def kda_step_hopper(
     column = head * DIM + channel
     conv_ptr += slot * stride_conv
     # The small loads go first, so that they do not queue behind the state.
-    inputs = load_inputs(projected, strides, weights, channel, SHAPE)
+    inputs = load_inputs(projected, strides, beta_ptr, stride_beta, weights, channel, SHAPE)
     history = load_history(conv_ptr, drafts, slot, column, continues, SHAPE)
     records = ()
     for i in gl.static_range(3 * DRAFTS):
@@ -82,17 +92,20 @@ def kda_step_hopper(
             records[i], locate_updates(drafts, slot, SHAPE) + i * DIM + channel, mask=continues
         )
     pool_ptr += slot * stride_pool + head * (DIM * DIM)
-    pool_ptr += gl.arange(0, _ROWS, _ALONG_VALUES)[:, None] * DIM + gl.arange(0, DIM, _ALONG_KEYS)[None, :]
+    second_block_ptr = pool_ptr + _ROWS * DIM + channel * _ROWS
+    row, key = indices(_ROWS, DIM, _BLOCK)
+    pool_ptr += row * DIM + key
     fetched = gl.allocate_shared_memory(gl.float32, [_ROWS, DIM], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
     async_copy.async_copy_global_to_shared(fetched, pool_ptr, mask=continues)
     async_copy.commit_group()
+    if TOKENS == 1 and continues:
+        _prefetch_256_bytes(second_block_ptr)
 
     windows = advance_windows(history, inputs[0], conv_ptr, drafts, slot, column, exists, SHAPE)
     # Nothing needs the state after the last draft, so that token only takes two products with the state before it.
     APPLIED: gl.constexpr = max(TOKENS - 1, 1)
-    vectors, shared = (), ()  # shared: k, q, v and then u, o, decay
-    for t in gl.static_range(TOKENS):
-        vectors += (token_vectors(inputs, windows, t, SHAPE),)
+    vectors, last_overlap = token_vectors(inputs, windows, SHAPE)
+    shared = ()  # k, q, v and then u, o, decay
     for t in gl.static_range(TOKENS):
         decay, k, q, v, beta = vectors[t]
         if t < APPLIED:
@@ -109,10 +122,8 @@ def kda_step_hopper(
         for i in gl.static_range(DRAFTS):
             if i < history[2]:
                 state *= records[3 * i].load(_ALONG_KEYS)[None, :]
-                state += (
-                    _part(records[3 * i + 2], block).load(_ALONG_VALUES)[:, None]
-                    * records[3 * i + 1].load(_ALONG_KEYS)[None, :]
-                )
+                change = _part(records[3 * i + 2], block).load(_ALONG_VALUES)
+                state += change[:, None] * records[3 * i + 1].load(_ALONG_KEYS)[None, :]
         results = ()
         for t in gl.static_range(TOKENS):
             keys = shared[t][0].load(_ALONG_KEYS)
@@ -122,19 +133,23 @@ def kda_step_hopper(
             else:
                 result = gl.sum(state * keys[None, :], 1)
             if t == 0:
-                gl.store(pool_ptr + block * _ROWS * DIM, state, mask=exists, cache_modifier=".cs" if TOKENS > 1 else "")
+                gl.store(pool_ptr + block * _ROWS * DIM, state, mask=exists, cache_modifier=".cs")
             results += ((result, gl.sum(state * shared[t][1].load(_ALONG_KEYS)[None, :], 1)),)
         for t in gl.static_range(TOKENS):
             if t > 0:
                 _part(shared[t][2], block).store(results[t][0])
             _part(shared[t][3], block).store(results[t][1])
 
+    outputs = ()
     for t in gl.static_range(TOKENS):
         decay, k, q, v, beta = vectors[t]
         u, o = shared[t][2].load(_VECTOR), shared[t][3].load(_VECTOR)
         if t == APPLIED:
             u = (v - u) * beta
-            o += u * gl.sum(k * q, 0)
+            o += u * last_overlap
         else:
             decay, k = shared[t][4].load(_VECTOR), shared[t][0].load(_VECTOR)  # cheaper than holding them
-        store_token(out_ptr, inputs, o, (decay, k, u), eps, drafts, slot, channel, exists, t, SHAPE)
+        if t > 0:
+            record_draft((decay, k, u), drafts, slot, channel, exists, t - 1, SHAPE)
+        outputs += (o,)
+    store_outputs(out_ptr, inputs, outputs, eps, channel, SHAPE)

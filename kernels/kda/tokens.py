@@ -20,15 +20,16 @@ class StepShape(NamedTuple):
 
 
 @triton.jit
-def load_inputs(projected, strides, weights, channel, SHAPE: tl.constexpr):
+def load_inputs(projected, strides, beta_ptr, stride_beta, weights, channel, SHAPE: tl.constexpr):
     """The rows of q, k, v, f, gate and beta for this program's request and head, and the head's weights."""
     request, head = tl.program_id(0) // SHAPE.heads, tl.program_id(0) % SHAPE.heads
     column = head * SHAPE.dim + channel
     WIDTH: tl.constexpr = SHAPE.heads * SHAPE.dim
     x, taps = (), ()
-    for part in tl.static_range(6):
-        first = projected[part] + request.to(tl.int64) * SHAPE.tokens * strides[part]
-        x += (load_rows(first + (head if part == 5 else column), strides[part], SHAPE.tokens, True),)
+    token = request.to(tl.int64) * SHAPE.tokens
+    for part in tl.static_range(5):
+        x += (load_rows(projected[part] + token * strides[part] + column, strides[part], SHAPE.tokens, True),)
+    x += (load_rows(beta_ptr + token * stride_beta + head, stride_beta, SHAPE.tokens, True),)
     conv_ptr, a_log_ptr, dt_bias_ptr, norm_ptr = weights
     for part in tl.static_range(3):
         taps += (load_rows(conv_ptr + part * WIDTH + column, 3 * WIDTH, 4, True),)
@@ -45,11 +46,8 @@ def load_history(window_ptr, drafts, slot, column, continues, SHAPE: tl.constexp
     if SHAPE.drafts > 0:
         inputs_ptr, _, recorded_ptr, accepted_ptr = drafts
         for part in tl.static_range(3):
-            drafted += (
-                load_rows(
-                    inputs_ptr + (slot * SHAPE.drafts * 3 + part) * WIDTH + column, 3 * WIDTH, SHAPE.drafts, continues
-                ),
-            )
+            first = inputs_ptr + (slot * SHAPE.drafts * 3 + part) * WIDTH + column
+            drafted += (load_rows(first, 3 * WIDTH, SHAPE.drafts, continues),)
         recorded = tl.load(recorded_ptr + slot * SHAPE.heads + tl.program_id(0) % SHAPE.heads, mask=continues, other=0)
         pending = tl.minimum(recorded, tl.load(accepted_ptr + slot, mask=continues, other=0))
     return windows, drafted, pending
@@ -86,17 +84,47 @@ def advance_windows(history, x, window_ptr, drafts, slot, column, exists, SHAPE:
 
 
 @triton.jit
-def token_vectors(inputs, windows, TOKEN: tl.constexpr, SHAPE: tl.constexpr):
-    """The token's decay, normalised k and q, v, and beta."""
+def _sum_in_pairs(tensors):
+    """Their sums along the first axis, which stays."""
+    COUNT: tl.constexpr = len(tensors)
+    pairs, sums = (), ()
+    for i in tl.static_range(0, COUNT, 2):
+        pairs += (tl.join(tensors[i], tensors[min(i + 1, COUNT - 1)]),)
+    summed = (tl.sum(pairs[0], 0, keep_dims=True),) if COUNT <= 2 else _sum_in_pairs(pairs)
+    for i in tl.static_range(len(pairs)):
+        first, second = tl.split(summed[i])
+        sums += (first, second)
+    return sums
+
+
+@triton.jit
+def _sum_each(vectors):
+    """Their sums, from one exchange among the warps instead of one for each."""
+    shortened, sums = vectors if len(vectors) == 1 else _sum_in_pairs(vectors), ()
+    for i in tl.static_range(len(vectors)):
+        sums += (tl.sum(shortened[i], 0),)
+    return sums
+
+
+@triton.jit
+def token_vectors(inputs, windows, SHAPE: tl.constexpr):
+    """Each token's decay, normalised k and q, v, and beta; and if there are drafts, the last one's k . q."""
     x, taps, a_log, dt_bias, _ = inputs
-    q, k, v = (
-        convolve(windows[0], taps[0], TOKEN),
-        convolve(windows[1], taps[1], TOKEN),
-        convolve(windows[2], taps[2], TOKEN),
-    )
-    q_scale, k_scale = inverse_length(tl.sum(q * q, 0)) * SHAPE.dim**-0.5, inverse_length(tl.sum(k * k, 0))
-    decay = tl.exp2(log2_decay(x[3][TOKEN], dt_bias, a_log, True, SHAPE.lower_bound))
-    return decay, k * k_scale, q * q_scale, v, sigmoid(x[5][TOKEN])
+    TOKENS: tl.constexpr = SHAPE.tokens
+    raw, products, vectors = (), (), ()
+    for t in tl.static_range(TOKENS):
+        q, k = convolve(windows[0], taps[0], t), convolve(windows[1], taps[1], t)
+        raw += ((q, k),)
+        products += (q * q, k * k)
+    if TOKENS > 1:
+        products += (q * k,)
+    sums = _sum_each(products)
+    for t in tl.static_range(TOKENS):
+        q_scale, k_scale = inverse_length(sums[2 * t]) * SHAPE.dim**-0.5, inverse_length(sums[2 * t + 1])
+        decay = tl.exp2(log2_decay(x[3][t], dt_bias, a_log, True, SHAPE.lower_bound))
+        v, beta = convolve(windows[2], taps[2], t), sigmoid(x[5][t])
+        vectors += ((decay, raw[t][1] * k_scale, raw[t][0] * q_scale, v, beta),)
+    return vectors, sums[len(products) - 1] * q_scale * k_scale
 
 
 @triton.jit
@@ -114,17 +142,20 @@ def locate_updates(drafts, slot, SHAPE: tl.constexpr):
 
 
 @triton.jit
-def store_token(
-    out_ptr, inputs, o, update, eps, drafts, slot, channel, exists, TOKEN: tl.constexpr, SHAPE: tl.constexpr
-):
-    """Write the token's output and, for a draft, its record."""
+def record_draft(update, drafts, slot, channel, exists, DRAFT: tl.constexpr, SHAPE: tl.constexpr):
+    record_ptr = locate_updates(drafts, slot, SHAPE) + 3 * DRAFT * SHAPE.dim + channel
+    for i in tl.static_range(3):
+        tl.store(record_ptr + i * SHAPE.dim, update[i], mask=exists)
+
+
+@triton.jit
+def store_outputs(out_ptr, inputs, outputs, eps, channel, SHAPE: tl.constexpr):
     request, head = tl.program_id(0) // SHAPE.heads, tl.program_id(0) % SHAPE.heads
-    out_ptr += ((request.to(tl.int64) * SHAPE.tokens + TOKEN) * SHAPE.heads + head) * SHAPE.dim
-    tl.store(out_ptr + channel, gated_norm(o, inputs[0][4][TOKEN], inputs[4], eps))
-    if TOKEN > 0:
-        for i in tl.static_range(3):
-            tl.store(
-                locate_updates(drafts, slot, SHAPE) + (3 * (TOKEN - 1) + i) * SHAPE.dim + channel,
-                update[i],
-                mask=exists,
-            )
+    out_ptr += (request.to(tl.int64) * SHAPE.tokens * SHAPE.heads + head) * SHAPE.dim + channel
+    squares = ()
+    for t in tl.static_range(len(outputs)):
+        squares += (outputs[t] * outputs[t],)
+    sums = _sum_each(squares)
+    for t in tl.static_range(len(outputs)):
+        normalised = gated_norm(outputs[t], sums[t], inputs[0][4][t], inputs[4], eps)
+        tl.store(out_ptr + t * (SHAPE.heads * SHAPE.dim), normalised)

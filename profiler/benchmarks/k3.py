@@ -6,10 +6,10 @@ from importlib.util import find_spec
 
 import torch
 
-from profile_run.kernels.k3 import KIMI_K3, Fp8Linear, attention_residual, routed_experts
+from profile_run.kernels.k3 import KIMI_K3, Fp8Linear, attention_residual, choose_experts, routed_experts
 from profile_run.kernels.k3.activation import gated_activation
 from profile_run.kernels.k3.mxfp4 import dequantize
-from profile_run.kernels.kda import chunked_recurrence, fused_step, make_batch, short_conv
+from profile_run.kernels.kda import chunked_recurrence, commit_drafts, fused_step, make_batch, output_norm_, short_conv
 from profile_run.kernels.kda.projections import InputProjections
 from profile_run.profiler.benchmarks.case import Call, Case, Trial
 from profile_run.profiler.workloads.k3_inputs import (
@@ -47,10 +47,22 @@ def _step(requests: int, rows: int, heads: int) -> Trial:
     return Trial(run, bytes=2 * pools.recurrent.nbytes + 6 * projected.q.nbytes)
 
 
-def _projections(tokens: int) -> Trial:
+def _commit(requests: int, heads: int) -> Trial:
+    """There are no drafts to apply, but the states move all the same."""
+    pools = random_pools(requests, heads, DIM, "cuda", max_drafts=2)
+    slots = torch.arange(requests, dtype=torch.int32, device="cuda")
+    return Trial(partial(commit_drafts, pools, slots), bytes=2 * pools.recurrent.nbytes)
+
+
+def _output_norm(tokens: int, heads: int) -> Trial:
+    o, gate = _normal(2, tokens, heads * DIM)
+    return Trial(partial(output_norm_, o, gate, random_mixer(heads, DIM, None, "cuda")[2]), bytes=3 * o.nbytes)
+
+
+def _projections(tokens: int, heads: int = 12) -> Trial:
     """The six matrices that read the input; `f_b` follows them either way."""
     with torch.device("cuda"):
-        projections = InputProjections(HIDDEN, 12, DIM, full_rank_gate=True)
+        projections = InputProjections(HIDDEN, heads, DIM, full_rank_gate=True)
     projections.finalize()
     x, size = _normal(tokens, HIDDEN), sum((projections.wide | projections.narrow).values()) * HIDDEN
     peers = {"six cuBLAS GEMMs": partial(projections.first_level, x, fused=False)}
@@ -67,6 +79,18 @@ def _attn_res(tokens: int, snapshots: int) -> Trial:
         peers["fla"] = partial(fused_attnres, query, rows.unbind(), key_weight, norm_weight, 1e-5)
     run = partial(attention_residual, rows[-1], rows[:-1], key_weight, query, 1e-5, norm_weight=norm_weight)
     return Trial(run, bytes=rows.nbytes + rows[0].nbytes, peers=peers)
+
+
+def _router(tokens: int) -> Trial:
+    logits, bias = torch.randn(tokens + 1, KIMI_K3.num_experts, device="cuda").split([tokens, 1])
+    choices = KIMI_K3.num_experts_per_token
+    peers = {"torch.topk": lambda: (logits.sigmoid() + bias).topk(choices)}
+    return Trial(partial(choose_experts, logits, bias[0], choices), bytes=logits.nbytes, peers=peers)
+
+
+def _activation(tokens: int, width: int) -> Trial:
+    gate_up = _normal(tokens, 2 * width)
+    return Trial(partial(gated_activation, gate_up, KIMI_K3.activation()), bytes=3 * gate_up.nbytes // 2)
 
 
 def _experts(tokens: int, mxfp4: bool, local: int = 112, inner: int = 3072) -> Trial:
@@ -95,8 +119,8 @@ def _experts(tokens: int, mxfp4: bool, local: int = 112, inner: int = 3072) -> T
     )
 
 
-def _fp8(tokens: int) -> Trial:
-    x, weight = _normal(tokens, HIDDEN), _normal(4 * 12 * DIM, HIDDEN)
+def _fp8(tokens: int, heads: int = 12) -> Trial:
+    x, weight = _normal(tokens, HIDDEN), _normal(4 * heads * DIM, HIDDEN)
     peers = {"cuBLAS in BF16": lambda: x @ weight.T}
     return Trial(partial(Fp8Linear(weight), x), weight.numel(), fp8_flops=2 * tokens * weight.numel(), peers=peers)
 
@@ -106,25 +130,43 @@ CASES = [
     Case("kda-prefill-8k-h12", partial(_prefill, [8192], 12), flush_cache=True),
     Case("kda-prefill-ragged-h12", partial(_prefill, [3001, 517, 4099, 64, 1250, 7], 12), flush_cache=True),
     Case("kda-prefill-8k-h32-softplus", partial(_prefill, [8192], 32, None), flush_cache=True),
+    Case("kda-prefill-5001-h48", partial(_prefill, [5001], 48), flush_cache=True),
+    Case("kda-prefill-5001-h24", partial(_prefill, [5001], 24), flush_cache=True),
+    Case("kda-prefill-128k-h12", partial(_prefill, [131072], 12), flush_cache=True),
+    Case("kda-prefill-333-h12", partial(_prefill, [333], 12)),
+    Case("kda-prefill-100x77-h12", partial(_prefill, [77] * 100, 12), flush_cache=True),
     Case("kda-conv-8k-h12", partial(_prefill, [8192], 12, conv=True)),
+    Case("kda-conv-ragged-h24", partial(_prefill, [3001, 517, 2, 1250], 24, conv=True)),
+    Case("kda-output-norm-5001-h24", partial(_output_norm, 5001, 24)),
     Case("kda-decode-64-h96", partial(_step, 64, 1, 96)),
     Case("kda-decode-64-h12", partial(_step, 64, 1, 12)),
     Case("kda-decode-1-h12", partial(_step, 1, 1, 12)),
+    Case("kda-decode-19-h48", partial(_step, 19, 1, 48)),
     Case("kda-verify-64x3-h12", partial(_step, 64, 3, 12)),
     Case("kda-verify-37x5-h24", partial(_step, 37, 5, 24)),
+    Case("kda-commit-37-h24", partial(_commit, 37, 24)),
     Case("kda-proj-verify-192", partial(_projections, 192)),
+    Case("kda-proj-verify-1", partial(_projections, 1)),
+    Case("kda-proj-verify-111-h24", partial(_projections, 111, 24)),
     Case("k3-attn-res-8k-n8", partial(_attn_res, 8192, 8)),
     Case("k3-attn-res-64-n8", partial(_attn_res, 64, 8)),
     Case("k3-attn-res-3001-n1", partial(_attn_res, 3001, 1)),
+    Case("k3-attn-res-192-n8", partial(_attn_res, 192, 8)),
+    Case("k3-attn-res-1-n3", partial(_attn_res, 1, 3)),
+    Case("k3-router-5001", partial(_router, 5001)),
+    Case("k3-router-1", partial(_router, 1)),
+    Case("k3-activation-5001", partial(_activation, 5001, 4224)),
     Case("k3-moe-8k-mxfp4", partial(_experts, 8192, True)),
     Case("k3-moe-8k-bf16", partial(_experts, 8192, False)),
     Case("k3-moe-64-mxfp4", partial(_experts, 64, True)),
     Case("k3-moe-64-bf16", partial(_experts, 64, False)),
     Case("k3-moe-1k-mxfp4", partial(_experts, 1000, True)),
     Case("k3-moe-5k-mxfp4", partial(_experts, 5000, True)),
+    Case("k3-moe-1-mxfp4", partial(_experts, 1, True)),
     Case("k3-moe-64-mxfp4-cut", partial(_experts, 64, True, 896, 384)),
     Case("k3-fp8-8k", partial(_fp8, 8192)),
     Case("k3-fp8-192", partial(_fp8, 192)),
     Case("k3-fp8-64", partial(_fp8, 64)),
     Case("k3-fp8-1", partial(_fp8, 1)),
+    Case("k3-fp8-1001-h24", partial(_fp8, 1001, 24)),
 ]

@@ -2,65 +2,106 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 
 from profile_run.analysis.errors import InputError
 from profile_run.kernels.k3 import KIMI_K3, Fusions, KimiBatch, KimiModel, Rank, Routing, load_model, make_kimi_batch
+from profile_run.kernels.k3.model import Cache
 from profile_run.kernels.k3.moe import Router
 from profile_run.kernels.kda import Pools
 from profile_run.kernels.stage import stage
 from profile_run.profiler.catalog import Shape
-from profile_run.profiler.workloads import Device, Results, Step, Switches
+from profile_run.profiler.workloads import Device, Request, Results, Stack, Step, Switches
 
 DRAFTS = 2
 
 
-def build(shape: Shape, device: Device) -> dict[str, Step]:
-    try:
-        if shape.checkpoint:
-            model = load_model(shape.checkpoint, device, rank=Rank(shape.tp), layers=shape.layers)
-        else:
-            with torch.device(device):
-                model = KimiModel(KIMI_K3.truncated(shape.layers), Rank(shape.tp))
-            model.finalize()
-    except ValueError as error:
-        raise InputError(str(error)) from None
-    return model_steps(model, shape, device)
-
-
-def model_steps(model: KimiModel, shape: Shape, device: Device) -> dict[str, Step]:
+class _Runner:
     """The switches are the fields of `Fusions`, which are all on by default, and `fp8_weights`, which is off."""
 
-    @functools.cache
-    def fp8_model() -> KimiModel:
-        twin = copy.deepcopy(model, {id(tensor): tensor for tensor in model.parameters()})
+    def __init__(self, shape: Shape, device: Device) -> None:
+        try:
+            if shape.checkpoint:
+                self.model = load_model(shape.checkpoint, device, rank=Rank(shape.tp), layers=shape.layers)
+            else:
+                with torch.device(device):
+                    self.model = KimiModel(KIMI_K3.truncated(shape.layers), Rank(shape.tp))
+                self.model.finalize()
+        except ValueError as error:
+            raise InputError(str(error)) from None
+        most_tokens = shape.tokens + shape.batch * (1 + DRAFTS)
+        self._tokens = torch.randint(self.model.config.vocab_size, (most_tokens,), device=device)
+
+    @functools.cached_property
+    def _fp8_model(self) -> KimiModel:
+        twin = copy.deepcopy(self.model, {id(tensor): tensor for tensor in self.model.parameters()})
         twin.use_fp8_weights()
         return twin
 
-    pin_routing = _pin_routing(model)
-
-    def step(phase: str, batch: KimiBatch, max_drafts: int = 0) -> Step:
-        tokens = torch.randint(model.config.vocab_size, batch.positions.shape, device=device)
-        caches = model.allocate_caches(batch.num_slots, batch.max_length, max_drafts=max_drafts)
-        pools = [cache for cache in caches if isinstance(cache, Pools)]
+    def random_caches(self, num_slots: int, max_length: int, max_drafts: int = 0) -> list[Cache]:
+        caches = self.model.allocate_caches(num_slots, max_length, max_drafts=max_drafts)
         for cache in caches:
             for tensor in cache[:2] if isinstance(cache, Pools) else [cache]:
                 tensor.normal_(0, 0.5)
+        return caches
+
+    def run(self, caches: list[Cache], batch: KimiBatch, sampled: torch.Tensor | slice, switches: Switches) -> Results:
+        fusions = {"fused_prefill": True, **switches}
+        model = self._fp8_model if fusions.pop("fp8_weights", False) else self.model
+        hidden = model(self._tokens[: len(batch.positions)], caches, batch, Fusions(**fusions))
+        with stage("lm_head"):
+            return {"hidden": hidden, "logits": model.lm_head(hidden[sampled])}
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    batch: KimiBatch
+    sampled: torch.Tensor | slice  # each request's last token
+    # The batch's own tensors, named here so that `Stack.refresh` finds them.
+    slots: torch.Tensor
+    token_slots: torch.Tensor
+    positions: torch.Tensor
+
+
+def stack(shape: Shape, device: Device) -> Stack:
+    runner = _Runner(shape, device)
+    caches = runner.random_caches(shape.batch + 1, max(shape.context, shape.tokens))
+
+    def prepare(requests: Sequence[Request]) -> _Inputs:
+        ordered = sorted(requests, key=lambda request: request.new_tokens == 1)
+        prefill_lens = [new for _, new, _ in ordered if new > 1]
+        slots, contexts = [row for row, _, _ in ordered], [length - new for _, new, length in ordered]
+        batch = make_kimi_batch(prefill_lens, slots, contexts, device)
+        ends = accumulate(new for _, new, _ in ordered)
+        sampled = torch.tensor([end - 1 for end in ends], device=device) if prefill_lens else slice(None)
+        return _Inputs(batch, sampled, batch.kda.generating.slots, batch.slots, batch.positions)
+
+    def forward(inputs: _Inputs, switches: Switches) -> Results:
+        return runner.run(caches, inputs.batch, inputs.sampled, switches)
+
+    return Stack(prepare, forward, costs=lambda requests: {})
+
+
+def build(shape: Shape, device: Device) -> dict[str, Step]:
+    """A whole prompt, a decode batch and a verify batch, each with caches of its own."""
+    runner = _Runner(shape, device)
+    pin_routing = _pin_routing(runner.model)
+
+    def step(phase: str, batch: KimiBatch, max_drafts: int = 0) -> Step:
+        caches = runner.random_caches(batch.num_slots, batch.max_length, max_drafts)
+        pools = [cache for cache in caches if isinstance(cache, Pools)]
         if max_drafts:
-            model.accept(caches, batch, batch.kda.generating.slots % (max_drafts + 1))
+            runner.model.accept(caches, batch, batch.kda.generating.slots % (max_drafts + 1))
         saved = [(tensor, tensor.clone()) for cache in pools for tensor in cache.tensors()]
+        states = {f"state {number}": cache.recurrent for number, cache in enumerate(pools)}
 
         def run(switches: Switches) -> Results:
-            fusions = {"fused_prefill": True, **switches}
-            chosen = fp8_model() if fusions.pop("fp8_weights", False) else model
             pin_routing(phase)
-            hidden = chosen(tokens, caches, batch, Fusions(**fusions))
-            with stage("lm_head"):
-                logits = chosen.lm_head(hidden[-1:] if batch.prefill else hidden)
-            states = {f"state {number}": cache.recurrent for number, cache in enumerate(pools)}
-            return {"hidden": hidden, "logits": logits, **states}
+            return runner.run(caches, batch, slice(-1 if batch.prefill else 0, None), switches) | states
 
         def reset() -> None:
             for tensor, first in saved:

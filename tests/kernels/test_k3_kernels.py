@@ -1,3 +1,4 @@
+import math
 import random
 
 import pytest
@@ -12,6 +13,7 @@ from profile_run.kernels.k3 import (
     Fp8Linear,
     attention_residual,
     choose_experts,
+    grouped_gemm,
     routed_experts,
     swap_for_fp8,
 )
@@ -35,7 +37,15 @@ def on_gpu(*values):
 @pytest.mark.parametrize("whole", [False, True], ids=["mix", "add-mix-norm"])
 @pytest.mark.parametrize(
     ("tokens", "snapshots", "width"),
-    [(1, 0, 256), (9, 1, 256), (5, 11, 1100), on_gpu(1000, 0, 7168), on_gpu(3001, 8, 7168)],
+    [
+        (1, 0, 256),
+        (9, 1, 256),
+        (2, 3, 1100),
+        (5, 11, 1100),
+        on_gpu(64, 8, 7168),
+        on_gpu(1000, 0, 7168),
+        on_gpu(3001, 8, 7168),
+    ],
 )
 def test_attention_residual(device, tokens, snapshots, width, whole):
     running, bank = normal(tokens, width, device=device), normal(12, tokens + 3, width, device=device)[:snapshots, 3:]
@@ -130,7 +140,8 @@ def test_bad_arguments(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("tokens", "mxfp4"), [(8, True), (30, True), (200, True), (600, True), (8, False), (600, False)]
+    ("tokens", "mxfp4"),
+    [(8, True), (30, True), (90, True), (200, True), (350, True), (600, True), (8, False), (600, False)],
 )
 def test_real_experts_replay_with_another_routing(device, tokens, mxfp4):
     problem = moe_problem(device, tokens, mxfp4, local=8, experts=64, choices=16, width=3584, inner=3072)
@@ -163,17 +174,30 @@ def test_fp8_scales_are_powers_of_two_and_a_stack_equals_its_parts():
 
 
 def launch_everything():
+    """Any other length or batch size then finds its kernels compiled."""
+    # Two small classes of tile stand for the real ones, which take long to compile.
+    tiles = {1: grouped_gemm.Tiles(16, 0, 64, 128, 4, 2), math.inf: grouped_gemm.Tiles(32, 0, 64, 128, 4, 2)}
+    grouped_gemm._MXFP4_TILES = grouped_gemm._OTHER_CARDS_TILES = tiles
     with torch.device("meta"):
         layer = KdaLayer(KdaConfig(256, 12, full_rank_gate=True, lower_bound=-5.0))
-    layer(meta(103, 256, dtype=BF16), layer.allocate_pools(2, max_drafts=2), make_batch([100], [0, 1], [1, 1], "meta"))
-    routed_experts(*moe_problem("meta", 2, True), SITU)
-    x = meta(2, 1024, dtype=BF16)
-    attention_residual(x, x[None], x[0], x[0], 1e-5, update=x, norm_weight=x[0])
-    choose_experts(x.float(), x[0].float(), 16)
-    Fp8Linear(meta(128, 1024, dtype=BF16))(x)
+    pools, fp8 = layer.allocate_pools(40, max_drafts=2), Fp8Linear(meta(128, 1024, dtype=BF16))
+    for lengths, generating in [([100], 1), ([1], 16), ([4096, 1], 1), ([7] * 16, 3)]:
+        tokens, requests = sum(lengths), len(lengths) + generating
+        batch = make_batch(lengths, range(requests), [True] * requests, "meta")
+        layer(meta(tokens + 3 * generating, 256, dtype=BF16), pools, batch)
+        routed_experts(*moe_problem("meta", tokens, True), SITU)
+        x = meta(tokens, 1024, dtype=BF16)
+        attention_residual(x, x[None], x[0], x[0], 1e-5, update=x, norm_weight=x[0])
+        choose_experts(x.float(), x[0].float(), 16)
+        gated_activation(x, SITU)
+        fp8(x)
+        yield
 
 
-@pytest.mark.parametrize(("arch", "suffix"), [("sm_90", "_hopper"), ("gfx950", "")])
-def test_kimi_kernels_compile(arch, suffix):
-    chosen = {f"kda_{name}{suffix}" for name in ("prepare_chunks", "scan", "step")}
-    assert chosen | {"k3_attention_residual", "k3_fp8_gemm"} <= set(compile_for(arch, launch_everything))
+@pytest.mark.parametrize(
+    ("arch", "chosen"),
+    [("sm_90", {"kda_prefill_hopper", "kda_step_hopper"}), ("gfx950", {"kda_prepare_chunks", "kda_scan", "kda_step"})],
+    ids=["sm_90", "gfx950"],
+)
+def test_kimi_kernels_compile(arch, chosen):
+    assert chosen | {"kda_join_segments", "k3_fp8_gemm"} <= set(compile_for(arch, launch_everything))

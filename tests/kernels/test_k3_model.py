@@ -2,6 +2,7 @@ import json
 import re
 import sys
 from dataclasses import FrozenInstanceError, replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -27,8 +28,10 @@ from profile_run.kernels.k3 import (
 )
 from profile_run.kernels.k3.checkpoint_keys import trunk_views
 from profile_run.profiler.catalog import FUSIONS, WORKLOADS
+from profile_run.profiler.engine import Engine
 from profile_run.profiler.parity import check_parity
-from profile_run.profiler.workloads import k3
+from profile_run.profiler.serving import Pattern, serve
+from profile_run.profiler.workloads import Request, k3
 from profile_run.profiler.workloads.k3_inputs import normal
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -244,6 +247,32 @@ def test_the_workload_runs_a_checkpoint_with_each_fusion(device, folder):
         k3.build(replace(shape, layers=4), device)
     with pytest.raises(InputError, match="the m3 workload takes no checkpoint"):
         WORKLOADS["m3"].shape(checkpoint=str(folder))
+
+
+def test_a_refreshed_decode_continues_a_chunked_prompt(device, folder):
+    shape = WORKLOADS["k3"].shape(tokens=4, batch=1, context=6, layers=2, tp=2, checkpoint=str(folder))
+    stack = k3.stack(shape, device)
+    inputs = stack.prepare([Request(0, 1, 6)])
+    decode = partial(stack.forward, inputs, {})
+    if device == "cuda":
+        graph, results = captured(decode)
+        decode = lambda: (graph.replay(), results)[1]  # noqa: E731
+    stack.forward(stack.prepare([Request(0, 2, 2), Request(1, 2, 2)]), {})
+    mixed = stack.forward(stack.prepare([Request(1, 1, 3), Request(0, 2, 4)]), {})
+    assert (len(mixed["hidden"]), len(mixed["logits"])) == (3, 2)
+    stack.refresh(inputs, [Request(1, 1, 4)])
+    logits = decode()["logits"].clone()
+    for step in ([Request(1, 2, 2), Request(0, 2, 2)], [Request(0, 1, 3), Request(1, 2, 4)]):  # the other way round
+        stack.forward(stack.prepare(step), {})
+    assert_close(logits, stack.forward(stack.prepare([Request(0, 1, 4)]), {})["logits"], 0.02)
+
+
+@pytest.mark.gpu
+def test_the_workload_serves(device, folder):
+    pattern = Pattern(input_tokens=50, output_tokens=3, concurrency=2, requests=3, step_tokens=40)
+    shape = WORKLOADS["k3"].shape(tokens=40, batch=2, context=pattern.longest, layers=2, tp=2, checkpoint=str(folder))
+    counts = serve(pattern, Engine(k3.stack(shape, device), {}, pattern).run)["counts"]
+    assert (counts["output_tokens"], counts["mixed_steps"] > 0, counts["decode_steps"] > 0) == (9, True, True)
 
 
 @pytest.mark.gpu

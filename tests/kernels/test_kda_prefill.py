@@ -5,13 +5,14 @@ import torch
 from kda_checks import PREFILL_ERROR, STEP_ERROR, assert_close
 from kernel_checks import BF16, captured, ints
 
-from profile_run.kernels.kda import chunked_recurrence, make_batch, output_norm_, short_conv
+from profile_run.kernels.kda import chunked_recurrence, make_batch, output_norm_, prefill, short_conv
 from profile_run.kernels.kda.reference import (
     conv_reference,
     log_decay_reference,
     output_norm_reference,
     recurrence_reference,
 )
+from profile_run.kernels.kda.segments import Cuts, choose_cuts
 from profile_run.profiler.workloads.k3_inputs import normal, random_mixer, random_pools, random_projected
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy sees the overflow above the diagonal
@@ -69,6 +70,21 @@ def test_weak_decay_carries_a_unit_state(device, lower_bound):
     arguments["decay"].dt_bias.fill_(-9)
     arguments["v"].mul_(0.01)
     check(arguments)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "slots"), [([100], [0]), ([5, 70, 0, 32, 33], [4, -1, 2, 0, 1])], ids=["one-request", "ragged"]
+)
+def test_segments_carry_a_lasting_state(device, monkeypatch, lengths, slots):
+    monkeypatch.setattr(prefill, "choose_cuts", lambda num_tokens, *_: Cuts(32, (num_tokens - 1) // 32))
+    arguments = problem(device, lengths, heads=1, slots=slots)
+    arguments["decay"].dt_bias.fill_(-9)
+    check(arguments)
+
+
+def test_cuts_fill_the_card_and_cover_the_batch():
+    assert [choose_cuts(8192, heads, 132) for heads in (12, 32, 48)] == [(1376, 5), (4096, 1), (8192, 0)]
+    assert [choose_cuts(tokens, 12, 132) for tokens in (0, 255, 257)] == [(32, 0), (256, 0), (160, 1)]
 
 
 def test_identical_keys_without_decay(device):
@@ -139,7 +155,9 @@ def test_conv_shifts_short_windows_and_leaves_other_slots(device):
 def test_output_norm(device):
     o, gate = normal(11, 256, device=device), random_projected(11, 2, 128, device).gate
     norm = random_mixer(2, 128, None, device)[2]
-    assert_close(output_norm_(o.clone(), gate, norm), output_norm_reference(o, gate, norm), STEP_ERROR)
+    expected = output_norm_reference(o, gate, norm)
+    output_norm_(o, gate, norm)
+    assert_close(o, expected, STEP_ERROR)
 
 
 def test_bad_arguments(device):
