@@ -1,9 +1,17 @@
 """What a launcher needs to know about the GPU to choose a kernel and its tiles."""
 
 import functools
+import logging
 from typing import NamedTuple
 
 import torch
+import triton
+
+# Gluon is experimental: its names and its implicit barriers change from one release to the next.
+GLUON_TRITON = "3.6"
+HAS_GLUON = triton.__version__.startswith(f"{GLUON_TRITON}.")
+
+logger = logging.getLogger(__name__)
 
 
 class Card(NamedTuple):
@@ -19,6 +27,11 @@ class Card(NamedTuple):
     def hopper(self) -> bool:
         return self.arch == "sm_90"
 
+    @property
+    def gluon(self) -> bool:
+        """Whether our Gluon kernels can run."""
+        return self.hopper and HAS_GLUON
+
 
 @functools.cache
 def card_of(device: torch.device) -> Card:
@@ -26,4 +39,7 @@ def card_of(device: torch.device) -> Card:
         return Card("cpu", 2)
     properties = torch.cuda.get_device_properties(device)
     arch = properties.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
-    return Card(arch, properties.multi_processor_count)
+    card = Card(arch, properties.multi_processor_count)
+    if card.hopper and not card.gluon:
+        logger.warning("using the portable kernels; the faster Hopper ones need Triton %s", GLUON_TRITON)
+    return card

@@ -64,7 +64,7 @@ def attend(call: Call, max_queries: int, max_keys: int, *, fp8_config: bool, sin
     num_requests, num_kv_heads = call.block_table.shape[0], call.keys.data.shape[2]
     group = num_heads // num_kv_heads
     card = target_card()
-    gluon = card.hopper and suits_gluon(call)
+    gluon = card.gluon and suits_gluon(call)
     whole_prompt = num_requests == 1 and max_keys <= num_tokens and call.causal and not call.window
     prompt_tokens = num_tokens if whole_prompt else 0
     if call.window:

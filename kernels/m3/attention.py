@@ -90,7 +90,7 @@ def sparse_attention(
         return out
     card = target_card()
     aligned = is_aligned(q, outer_axes=0) and is_aligned(kv_cache, outer_axes=2)
-    work = _Work(q, kv_cache, plan.selected, batch, out, card, card.hopper and aligned and q.dtype != torch.float32)
+    work = _Work(q, kv_cache, plan.selected, batch, out, card, card.gluon and aligned and q.dtype != torch.float32)
     if plan.k2q is None:
         _by_token(work)
         return out

@@ -128,7 +128,7 @@ def block_scores(
     tensors = (index_q, index_cache, block_table, cu_seqlens_q, seq_lens, scores)
     sizes = (num_requests, num_blocks, num_splits, num_tokens, index_cache.stride(0), block_table.stride(0))
     wide = index_q.dtype == torch.float32
-    if card.hopper and is_aligned(index_cache) and 64 % num_heads == 0 and not wide:
+    if card.gluon and is_aligned(index_cache) and 64 % num_heads == 0 and not wide:
         kernel, options = m3_block_scores_hopper, {}
     else:
         kernel, options = m3_block_scores, {"num_warps": 16, "num_stages": 1} if wide else {"num_stages": 3}

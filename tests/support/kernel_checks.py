@@ -5,8 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
+from profile_run.kernels.card import HAS_GLUON
 from profile_run.kernels.forms import describe
 
 FP8 = torch.float8_e4m3fn
@@ -54,6 +56,8 @@ def compile_for(arch, function):
     command = [sys.executable, script, arch, function.__code__.co_filename, function.__name__]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
+    if arch == "sm_90" and not HAS_GLUON:
+        pytest.skip("the portable kernels compiled; this Triton does not get the Hopper ones")
     return json.loads(result.stdout)
 
 
