@@ -45,6 +45,11 @@ def map_repeated(function: Callable[[Any], Any], values: Iterable[Hashable], dty
     return np.fromiter(map(cache(function), values), dtype)
 
 
+def from_arrow(*chunks: Any) -> Array:
+    """Arrow's integers, without nulls, as int64. Its own `to_numpy` imports pandas."""
+    return np.concatenate([np.zeros(0, np.int64), *map(np.from_dlpack, filter(len, chunks))])
+
+
 def run_starts(keys: Array) -> Array:
     """Where each run of equal keys begins."""
     begins = np.ones(len(keys), bool)

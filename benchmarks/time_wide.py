@@ -2,7 +2,7 @@
 
     python benchmarks/time_wide.py [--inputs FOLDER] [--only TEXT] [--cpu]
 
-The inputs come from made_up_traces.py and take 3 GB. With --inputs they are kept there, and used again.
+The inputs come from made_up_traces.py and take 2 GB. With --inputs they are kept there, and used again.
 """
 
 import argparse

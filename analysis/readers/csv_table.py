@@ -10,7 +10,7 @@ import pyarrow
 import pyarrow.compute
 import pyarrow.csv
 
-from ..arrays import Array
+from ..arrays import Array, from_arrow
 from .files import TraceFile, UnreadableError
 
 MOST_LINES_ABOVE_HEADER = 20
@@ -77,7 +77,7 @@ class CsvTable:
         if (found := self._column(candidates)) is None:
             return np.full(len(self), "", object)
         encoded = found[1].dictionary_encode()
-        return np.array(encoded.dictionary.to_pylist(), object)[_to_numpy(encoded.indices)]
+        return np.array(encoded.dictionary.to_pylist(), object)[from_arrow(encoded.indices)]
 
     def integers(self, *candidates: str) -> Array:
         """The first of these columns that the file has, or zeros. `Agent 4` reads as 4, and `17.0` as 17."""
@@ -85,7 +85,7 @@ class CsvTable:
             return np.zeros(len(self), np.int64)
         name, column = found
         try:
-            return _to_numpy(column.cast(pyarrow.int64()))
+            return from_arrow(column.cast(pyarrow.int64()))
         except pyarrow.ArrowInvalid:
             digits = pyarrow.compute.extract_regex(column, r"^(?:[A-Za-z]+[ -]|')?(?P<digits>\d{1,18})(?:[.,]0{1,2})?$")
         if digits.null_count:
@@ -96,7 +96,7 @@ class CsvTable:
                 else "is not a whole number"
             )
             raise UnreadableError(f"{value[:40]!r} under {name} {cause}", self.path)
-        return _to_numpy(digits.field("digits").cast(pyarrow.int64()))
+        return from_arrow(digits.field("digits").cast(pyarrow.int64()))
 
     def is_rounded(self, *candidates: str) -> bool:
         found = self._column(candidates)
@@ -110,8 +110,3 @@ def _rows_below(file: TraceFile, header: Header) -> bytes:
     text = rows.decode(errors="replace")
     del rows
     return text.encode()
-
-
-def _to_numpy(numbers: pyarrow.Array) -> Array:
-    """Arrow's own `to_numpy` imports pandas."""
-    return np.from_dlpack(numbers) if len(numbers) else np.zeros(0, np.int64)

@@ -13,7 +13,7 @@ import adbc_driver_sqlite
 import numpy as np
 import pyarrow
 
-from ..arrays import Array
+from ..arrays import Array, from_arrow
 from .files import UnreadableError
 
 ROWS_PER_TASK = 2**17
@@ -124,5 +124,4 @@ def _texts(column: pyarrow.ChunkedArray) -> Array:
 def _integers(column: pyarrow.ChunkedArray) -> Array:
     if column.type != pyarrow.int64() or column.null_count:
         raise UnreadableError("the database is damaged: a column of whole numbers holds something else")
-    # Arrow's own `to_numpy` imports pandas.
-    return np.concatenate([np.zeros(0, np.int64), *map(np.from_dlpack, filter(len, column.chunks))])
+    return from_arrow(*column.chunks)
