@@ -107,12 +107,12 @@ FUSIONS = {
             "one launch, not split keys and a merge, where that is faster",
             "single_launch_decode",
         ),
-        # Roundings that differ in one layer grow through those after it: to 0.025 over eight.
+        # Roundings that differ in one layer grow through those after it: to 0.023 over eight, and 0.16 in FP8.
         Fusion("kda-fused-verify", "k3", "one GEMM for six projections in decode and verify", "fused_verify", 0.03),
         Fusion("kda-fused-prefill", "k3", "the same in prefill", "fused_prefill", 0.05),
         Fusion("k3-attn-res", "k3", "add, mix the snapshots and normalise in one kernel", "fused_attn_res", 0.05),
         Fusion("k3-situ-moe", "k3", "apply SiTU inside the experts' first GEMM", "fused_activation", 0.05),
-        Fusion("k3-fp8-weight-read", "k3", "large linear layers in FP8 (lossy)", "fp8_weights", 0.6),
+        Fusion("k3-fp8-weight-read", "k3", "large linear layers in FP8 (lossy)", "fp8_weights", 0.3),
     ]
 }
 

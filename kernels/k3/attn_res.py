@@ -167,7 +167,7 @@ def attention_residual(
             check_tensor(name, weight, (width,), BF16, dense_axes=1)
     if update is not None:
         check_tensor("update", update, (num_tokens, width), BF16, dense_axes=2)
-    out = torch.empty_like(running)
+    out = running.new_empty(running.shape)
     if tracing() or not num_tokens:
         return out
     card, block = target_card(), next_power_of_2(width)

@@ -143,7 +143,7 @@ def routed_experts(
     check_range("first_expert", first_expert, 0, num_experts - local)
     _check_weights("gate_up", gate_up, (local, 2 * inner, width), packed)
     _check_weights("down", down, (local, width, inner), packed)
-    out = torch.empty_like(x)
+    out = x.new_empty(x.shape)
     if tracing() or num_tokens == 0:
         return out
 

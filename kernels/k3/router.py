@@ -62,7 +62,7 @@ def choose_experts(
     check_range("num_choices", num_choices, 1, min(num_experts, MAX_CHOICES))
     check_tensor("bias", bias, (num_experts,), FLOAT32, dense_axes=1)
     weights = logits.new_empty(num_tokens, num_choices)
-    routing = Routing(torch.empty_like(weights, dtype=torch.int32), weights)
+    routing = Routing(weights.new_empty(weights.shape, dtype=torch.int32), weights)
     if not tracing():
         options = float(scale), num_experts, num_choices, renormalize and num_choices > 1
         launch(k3_choose_experts, (num_tokens,), logits, bias, *routing, *options, num_warps=1)

@@ -1,6 +1,6 @@
-"""The chunks of `chunks.py` on Hopper, in two warpgroups: one factors them, and one does what comes before and after.
+"""The chunks of `chunks.py` on Hopper. Each is fetched, gated, factored and solved, by warps that run side by side.
 
-They run beside the scan and share its instruction cache, so their loops are kept short and are not unrolled.
+All of them and the scan share an instruction cache that holds little more than their loops, so those are kept short.
 """
 
 from triton.experimental import gluon
@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from profile_run.kernels.kda.chunks import CHUNK, HALF, QUARTER, chunk_decay, steps_from
 from profile_run.kernels.kda.gates import inverse_length, sigmoid
-from profile_run.kernels.kda.layouts import copy_indices, indices
+from profile_run.kernels.kda.layouts import indices
 from profile_run.kernels.kda.rings_hopper import (
     DIM,
     PART,
@@ -26,7 +26,6 @@ from profile_run.kernels.kda.rings_hopper import (
 _BY_CHANNELS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [1, 4], [16, 8]))
 _BY_TOKENS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
 _BY_HALVES = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))
-_HALF_PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF.value, 16]))
 _LANES = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
@@ -60,6 +59,23 @@ def left_and_right(tile, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
+def gate_chunk(inputs, chunk, count, biases, a_log, LOWER_BOUND: gl.constexpr):
+    """Turn the logits into g, and find the scale that normalises each row of k and q."""
+    k_over_q, logits, _across, scales = inputs
+    stage = chunk % STAGES
+    LOGITS: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [gl.num_warps(), 1], [1, 0])
+    ROWS: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [gl.num_warps(), 1], [0, 1])
+    token, _ = indices(CHUNK, DIM, LOGITS)
+    f, bias = logits.index(stage).load(LOGITS), biases.load(gl.SliceLayout(0, LOGITS))[None, :]
+    x = k_over_q.index(stage).load(ROWS).to(gl.float32)
+    g = chunk_decay(f, bias, a_log, token < count - chunk * CHUNK, LOWER_BOUND)
+    row = gl.arange(0, 2 * CHUNK, gl.SliceLayout(1, ROWS))
+    scale = inverse_length(gl.sum(x * x, 1)) * gl.where(row < CHUNK, 1.0, DIM**-0.5)
+    logits.index(stage)._reinterpret(gl.float16, [CHUNK, DIM], WIDE_ROWS).store(g)
+    scales.index(stage).store(scale)
+
+
+@gluon.jit
 def _each_row(rows):
     """Eight equal rows as sixteen."""
     return gl.convert_layout(_over(rows, rows), _BY_CHANNELS, assert_trivial=True)
@@ -68,7 +84,7 @@ def _each_row(rows):
 @gluon.jit
 def _split_half(inputs, stage, part, FIRST: gl.constexpr):
     """Half a chunk's k and q decayed from its middle, its k decayed to there, and the decays of its two quarters."""
-    k_over_q, logits, scales, _gated = inputs
+    k_over_q, logits, _across, scales = inputs
     i, j = indices(HALF, HALF, gl.DotOperandLayout(0, _BY_CHANNELS, 2))
     g = part_of(logits, stage, part, gl.float16).slice(FIRST, HALF).load(gl.DotOperandLayout(1, _BY_CHANNELS, 2))
     zeros = gl.zeros([HALF, PART], gl.float32, _BY_CHANNELS)
@@ -87,31 +103,23 @@ def _rounded(top, bottom):
 
 
 @gluon.jit
-def _start_product(rows, columns):
-    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns.shape[0], 16])
-    unset = gl.zeros([2 * CHUNK, gl.constexpr(columns.shape[0])], gl.float32, LAYOUT)
-    return hopper.warpgroup_mma(rows, columns.permute((1, 0)), unset, use_acc=False, is_async=True)
-
-
-@gluon.jit
 def factor_chunks(rings, count):
-    """A warpgroup applies the decays to q and k, and multiplies them. The operands take the place of the inputs."""
-    inputs, unsolved, ready = rings
-    k_over_q, logits, _scales, gated = inputs
-    probes, keys, decays, _mixes, _solved, scanned = ready
-    across = gl.allocate_shared_memory(gl.bfloat16, [1, HALF, DIM], WIDE_ROWS)
+    """A warpgroup applies the decays to q and k. The operands of their products take the place of the inputs."""
+    inputs, ready, signals = rings
+    k_over_q, logits, across, _scales = inputs
+    probes, keys, decays, _mixes = ready
+    _fetched, gated, factored, _solved = signals
     for chunk in range(gl.cdiv(count, CHUNK)):
         stage = chunk % STAGES
         wait_for(gated, chunk)
-        wait_for(scanned, chunk - STAGES)
-        for part in range(gl.minimum(count + 1, DIM // PART)):
+        for part in range(gl.minimum(count + 1, DIM // PART)):  # a bound that the compiler cannot unroll
             k0, q0, to_middle0, first, second = _split_half(inputs, stage, part, 0)
             k1, q1, to_middle1, third, fourth = _split_half(inputs, stage, part, HALF)
             # One quarter at a time, because the decay of two together can underflow where this does not.
             to_later_middle = to_middle0 * _each_row(second) * _each_row(third)
             part_of(k_over_q, stage, part).store(_over(_rounded(k0, k1), _rounded(q0, q1)))
             part_of(logits, stage, part).store(_rounded(to_middle0, to_middle1))
-            part_of(across, 0, part).store(to_later_middle.to(gl.bfloat16))
+            part_of(across, stage, part).store(to_later_middle.to(gl.bfloat16))
             three = first * second * third
             decays.index(stage * (DIM // PART) + part).store(three * fourth)
             before0, before1, after = _each_row(first), _each_row(three), _each_row(fourth)
@@ -119,32 +127,7 @@ def factor_chunks(rings, count):
             part_of(probes, stage, part).store(so_far)
             part_of(keys, stage, part).store(_rounded(to_later_middle * after, to_middle1 * after))
         hopper.fence_async_shared()
-        gl.thread_barrier()
-        rows = k_over_q.index(stage)
-        started = _start_product(rows, logits.index(stage)), _start_product(rows, across.index(0))
-        within, between = hopper.warpgroup_mma_wait(0, started)
-        left, right = left_and_right(within, _HALF_PRODUCT)
-        row, _ = indices(2 * CHUNK, HALF, _HALF_PRODUCT)
-        unsolved[0].index(stage).store(_beside(gl.where(row & HALF == 0, left, between), right).to(gl.float16))
-        signal(unsolved[1], chunk)
-
-
-@gluon.jit
-def _gate(inputs, chunk, count, bias, a_log, LOWER_BOUND: gl.constexpr):
-    """Turn the logits into g, and find the scale that normalises each row of k and q."""
-    k_over_q, logits, scales, gated = inputs
-    stage = chunk % STAGES
-    x = k_over_q.index(stage).load(gl.DotOperandLayout(0, _BY_TOKENS, 2))
-    ones = gl.full([DIM, QUARTER], 1.0, gl.bfloat16, gl.DotOperandLayout(1, _BY_TOKENS, 2))
-    squares = gl.max(_dot(x * x, ones, gl.zeros([2 * CHUNK, QUARTER], gl.float32, _BY_TOKENS)), 1)  # equal columns
-    row = gl.arange(0, 2 * CHUNK, squares.type.layout)
-    token, _ = copy_indices(CHUNK, DIM, 8, 16)
-    g = chunk_decay(
-        logits.index(stage).load(token.type.layout), bias, a_log, token < count - chunk * CHUNK, LOWER_BOUND
-    )
-    logits.index(stage)._reinterpret(gl.float16, [CHUNK, DIM], WIDE_ROWS).store(g)
-    scales.index(stage).store(inverse_length(squares) * gl.where(row < CHUNK, 1.0, DIM**-0.5))
-    signal(gated, chunk)
+        signal(factored, chunk)
 
 
 @gluon.jit
@@ -163,8 +146,9 @@ def _invert_blocks(lower):
     zeros = gl.zeros([4, HALF, HALF], gl.float32, _BY_HALVES)
     inverse = gl.where(i == j, 1.0, zeros)
     flipped = inverse
+    lower = gl.where(j < i, _by_warp(-lower), 0.0).to(gl.float16)
     for level in gl.static_range(4):
-        between = gl.where(((i ^ j) >> level == 1) & (j < i), _by_warp(-lower), 0.0).to(gl.float16)
+        between = lower * ((i ^ j) >> level == 1).to(gl.float16)  # selecting would run out of predicates
         through = _dot(flipped.to(gl.float16), gl.permute(between, (0, 2, 1)), zeros).to(gl.float16)
         rounded = inverse.to(gl.float16)
         inverse = _dot(rounded, gl.permute(through, (0, 2, 1)), inverse)
@@ -174,59 +158,75 @@ def _invert_blocks(lower):
 
 
 @gluon.jit
-def _solve(products, mixes, betas):
-    """T over P, from the products. Each warp has a quarter of the rows, and the last two discard their inverses."""
+def _share(tile):
+    return gl.allocate_shared_memory(tile.dtype, tile.shape, gl.NVMMASharedLayout(32, 16), tile)
+
+
+@gluon.jit
+def _solve(within, across, betas):
+    """T over P, from L without beta over P. Each warp has 16 rows, and the last two discard their inverses."""
     RIGHT: gl.constexpr = gl.DotOperandLayout(1, _BY_TOKENS, 2)
-    i, j = indices(2 * CHUNK, HALF, _BY_TOKENS)
-    first_half = i & HALF == 0
-    beta_i = betas.load(gl.SliceLayout(1, _BY_TOKENS))[:, None]
-    early, late = betas.slice(0, HALF), betas.slice(HALF, HALF)
     COLUMNS: gl.constexpr = gl.SliceLayout(0, _BY_TOKENS)
-    beta_j = gl.where(first_half, early.load(COLUMNS)[None, :], late.load(COLUMNS)[None, :])
-    left, right = left_and_right(products.load(_BY_TOKENS).to(gl.float32), _BY_TOKENS)
-    diagonal = gl.where(first_half, left, right)
-    blocks = _invert_blocks(diagonal * beta_i) * beta_j
-    rounded = blocks.to(gl.float16)
-    top = gl.allocate_shared_memory(gl.float16, rounded.shape, gl.NVMMASharedLayout(32, 16), rounded).slice(0, HALF)
-    zeros = gl.zeros(rounded.shape, gl.float32, _BY_TOKENS)
-    through = _dot(rounded, products.slice(HALF, HALF).slice(0, HALF, dim=1).load(RIGHT), zeros)
-    corner = gl.where(i < CHUNK, -_dot(through.to(gl.float16), top.load(RIGHT), zeros), left).to(gl.bfloat16)
-    diagonal = gl.where(i < CHUNK, blocks, gl.where(j <= i % HALF, diagonal, 0.0)).to(gl.bfloat16)
-    mixes.store(
-        _beside(gl.where(first_half, diagonal, corner), gl.where(first_half, gl.zeros_like(diagonal), diagonal))
-    )
+    i, j = indices(2 * CHUNK, HALF, _BY_TOKENS)
+    early = i & HALF == 0
+    left, right = left_and_right(within, _BY_TOKENS)
+    diagonal, across = gl.where(early, left, right), gl.convert_layout(across, _BY_TOKENS, assert_trivial=True)
+    lower_corner = _share(across.to(gl.float16)).slice(HALF, HALF)
+    inverse = _invert_blocks(diagonal * betas.load(gl.SliceLayout(1, _BY_TOKENS))[:, None])
+    first, second = betas.slice(0, HALF).load(COLUMNS), betas.slice(HALF, HALF).load(COLUMNS)
+    blocks = inverse * gl.where(early, first[None, :], second[None, :])
+    top, zeros = _share(blocks.to(gl.float16)).slice(0, HALF), gl.zeros_like(blocks)
+    through = _dot(blocks.to(gl.float16), lower_corner.load(RIGHT), zeros)
+    corner = gl.where(i < CHUNK, _dot((-through).to(gl.float16), top.load(RIGHT), zeros), across)
+    diagonal = gl.where(j <= i % HALF, gl.where(i < CHUNK, blocks, diagonal), 0.0)
+    return _beside(gl.where(early, diagonal, corner), gl.where(early, 0.0, diagonal)).to(gl.bfloat16)
 
 
 @gluon.jit
-def _fetch_inputs(inputs, pointers, strides, chunk, count):
-    k_over_q, logits = inputs[0].index(chunk % STAGES), inputs[1].index(chunk % STAGES)
-    fetch(k_over_q.slice(0, CHUNK), pointers[0], strides[0], chunk, count)
-    fetch(k_over_q.slice(CHUNK, CHUNK), pointers[1], strides[1], chunk, count)
-    fetch(logits, pointers[2], strides[2], chunk, count)
-    async_copy.commit_group()
+def _fetch_inputs(inputs, fetched, pointers, strides, chunk, count):
+    if chunk * CHUNK < count:
+        stage = chunk % STAGES
+        fetch(inputs[0].index(stage).slice(0, CHUNK), pointers[0], strides[0], chunk, count)
+        fetch(inputs[0].index(stage).slice(CHUNK, CHUNK), pointers[1], strides[1], chunk, count)
+        fetch(inputs[1].index(stage), pointers[2], strides[2], chunk, count)
+        async_copy.mbarrier_arrive(fetched.index(stage), increment_count=False)
 
 
 @gluon.jit
-def gate_and_solve_chunks(rings, pointers, strides, dt_bias_ptr, a_log, count, LOWER_BOUND: gl.constexpr):
-    """Fetch k, q, f and beta, gate each chunk before it is factored, and solve it afterwards."""
-    inputs, unsolved, ready = rings
-    products, factored = unsolved
-    _probes, _keys, _decays, mixes, solved, _scanned = ready
-    bias = gl.load(dt_bias_ptr + copy_indices(CHUNK, DIM, 8, 16)[1])
-    for early in range(STAGES - 1):
-        _fetch_inputs(inputs, pointers, strides, early, count)
-    for chunk in range(gl.cdiv(count, CHUNK) + 1):
-        token = (chunk - 1) * CHUNK + gl.arange(0, 2 * CHUNK, _LANES) % CHUNK
-        beta_ptr = pointers[3] + token.to(gl.int64) * strides[3]
-        beta = gl.load(beta_ptr, mask=(token >= 0) & (token < count), other=-float("inf"))
-        if chunk * CHUNK < count:
-            async_copy.wait_group(STAGES - 2)
-            _gate(inputs, chunk, count, bias, a_log, LOWER_BOUND)
+def _load_betas(pointer, stride, chunk, count):
+    """The chunk's logits, twice over."""
+    token = chunk * CHUNK + gl.arange(0, 2 * CHUNK, _LANES) % CHUNK
+    return gl.load(pointer + token.to(gl.int64) * stride, mask=token < count, other=-float("inf"))
+
+
+@gluon.jit
+def start_product(rows, columns):
+    """`rows` times the transpose of `columns`, for `warpgroup_mma_wait`."""
+    COLUMNS: gl.constexpr = columns.shape[0]
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, COLUMNS, 16])
+    unset = gl.zeros([16 * gl.num_warps(), COLUMNS], gl.float32, LAYOUT)
+    return hopper.warpgroup_mma(rows, columns.permute((1, 0)), unset, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def fetch_and_solve_chunks(rings, pointers, strides, count):
+    """A warpgroup multiplies each factored chunk's q and k, fetches a later chunk in their place, and solves."""
+    inputs, ready, signals = rings
+    k_over_q, to_middle, across, _scales = inputs
+    fetched, _gated, factored, solved = signals
+    for early in range(gl.minimum(gl.cdiv(count, CHUNK), STAGES)):
+        _fetch_inputs(inputs, fetched, pointers, strides, early, count)
+    beta = _load_betas(pointers[3], strides[3], 0, count)
+    for chunk in range(gl.cdiv(count, CHUNK)):
+        stage = chunk % STAGES
+        wait_for(factored, chunk)
+        rows = k_over_q.index(stage)
+        products = start_product(rows, to_middle.index(stage)), start_product(rows, across.index(stage))
         betas = gl.allocate_shared_memory(gl.float32, [2 * CHUNK], VECTOR, sigmoid(beta.to(gl.float32)))
-        wait_for(factored, chunk - 1)
-        _fetch_inputs(inputs, pointers, strides, chunk + (STAGES - 1), count)
-        if chunk > 0:
-            _solve(products.index((chunk - 1) % STAGES), mixes.index((chunk - 1) % STAGES), betas)
-            hopper.fence_async_shared()
-            signal(solved, chunk - 1)
-    async_copy.wait_group(0)
+        beta = _load_betas(pointers[3], strides[3], chunk + 1, count)
+        products = hopper.warpgroup_mma_wait(0, products)
+        gl.thread_barrier()
+        _fetch_inputs(inputs, fetched, pointers, strides, chunk + STAGES, count)
+        ready[3].index(stage).store(_solve(products[0], products[1], betas))
+        hopper.fence_async_shared()
+        signal(solved, chunk)

@@ -93,10 +93,10 @@ class KdaLayer(nn.Module):
         outputs = []
         # Generation goes first: it may still refuse its rows, and then no pool has been touched.
         if split < x.shape[0] or batch.generating.slots.numel() or not prefill.slots.numel():
-            rows = projected.rows(slice(split, None)) if split else projected
+            rows = projected.rows(split, x.shape[0] - split) if split else projected
             outputs.append(fused_step(rows, conv_weight, decay, norm, pools, batch.generating))
         if prefill.slots.numel():
-            q, k, v, f, gate, beta = projected.rows(slice(split)) if outputs else projected
+            q, k, v, f, gate, beta = projected.rows(0, split) if outputs else projected
             if pools.drafts:
                 commit_drafts(pools, prefill.slots)
             q, k, v = short_conv(q, k, v, conv_weight, pools.conv, prefill, batch.cu_seqlens)

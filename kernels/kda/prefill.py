@@ -9,8 +9,8 @@ from profile_run.kernels.checks import INT32, check_tensor, is_aligned
 from profile_run.kernels.kda.chunks import CHUNK, kda_prepare_chunks
 from profile_run.kernels.kda.gates import Decay, check_activations
 from profile_run.kernels.kda.pools import Requests, check_recurrent
+from profile_run.kernels.kda.prefill_hopper import WARPS, kda_prefill_hopper
 from profile_run.kernels.kda.scan import ROWS, kda_scan
-from profile_run.kernels.kda.scan_hopper import WARPS, kda_prefill_hopper
 from profile_run.kernels.kda.segments import JOIN_ROWS, choose_cuts, kda_join_segments
 from profile_run.kernels.operator import launch, operator, target_card, tracing
 from profile_run.kernels.ragged import count_tiles

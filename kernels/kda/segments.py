@@ -8,7 +8,6 @@ The host does not know the lengths. It allows for as many cuts as the batch can 
 `cu_seqlens[s] // length` on. A cut that its request does not reach is void.
 """
 
-import math
 from typing import NamedTuple
 
 import triton
@@ -20,6 +19,7 @@ from profile_run.kernels.ragged import cdiv
 
 FIRST, FROM_ZERO, FROM_IDENTITY = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # the kinds of run
 VARYING = [*BY_REQUEST, "length", "num_cuts"]
+_MAX_SEGMENTS = 16
 JOIN_ROWS, _JOIN_TOKENS = tl.constexpr(64), tl.constexpr(64)
 
 
@@ -29,10 +29,16 @@ class Cuts(NamedTuple):
 
 
 def choose_cuts(num_tokens: int, num_heads: int, multiprocessors: int) -> Cuts:
-    """As many segments as give each run a multiprocessor, while chaining them costs less than running one."""
-    chunk = CHUNK.value
-    segments = max(min((multiprocessors // num_heads + 1) // 2, math.isqrt(num_tokens // (2 * chunk))), 1)
-    length = max(cdiv(num_tokens, segments * chunk), 1) * chunk
+    """The number of segments that is quickest if the batch is one request. Shorter requests reach fewer cuts."""
+    num_chunks = max(cdiv(num_tokens, CHUNK.value), 1)
+
+    def cost(segments: int) -> float:
+        """In the time of a chunk on an H200. A run takes four to start, and joining is mostly memory traffic."""
+        waves = cdiv((2 * segments - 1) * num_heads, multiprocessors)
+        traffic = num_chunks * (1 - 1 / segments) * num_heads / (2 * multiprocessors)
+        return waves * (num_chunks / segments + 4) + (3 + 0.7 * segments + traffic if segments > 1 else 0)
+
+    length = cdiv(num_chunks, min(range(1, _MAX_SEGMENTS + 1), key=cost)) * CHUNK.value
     return Cuts(length, max(num_tokens - 1, 0) // length)
 
 

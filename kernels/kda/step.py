@@ -44,8 +44,8 @@ class Projected(NamedTuple):
     gate: torch.Tensor  # the output gate's logits
     beta: torch.Tensor
 
-    def rows(self, part: slice) -> "Projected":
-        return Projected(*(tensor[part] for tensor in self))
+    def rows(self, first: int, count: int) -> "Projected":
+        return Projected(*[tensor.narrow(0, first, count) for tensor in self])
 
 
 @triton.jit(do_not_specialize=BY_REQUEST)

@@ -48,7 +48,7 @@ def _part(shared, block):
 
 @gluon.jit
 def _prefetch_256_bytes(pointers):
-    code: gl.constexpr = "prefetch.global.L2 [$1]; prefetch.global.L2 [$1+128];"
+    code: gl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], 256;"
     gl.inline_asm_elementwise(code, "=r,l", [pointers], gl.int32, is_pure=False, pack=1)
 
 

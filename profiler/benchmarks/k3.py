@@ -32,6 +32,7 @@ def _prefill(lengths: Sequence[int], heads: int, lower_bound: float | None = -5.
     batch = make_batch(lengths, range(len(lengths)), [True] * len(lengths), "cuda")
     if conv:
         return Trial(partial(short_conv, q, k, v, conv_weight, pools.conv, *batch[:2]), bytes=6 * q.nbytes)
+    q, k, v, f = (each.contiguous() for each in (q, k, v, f))  # as the convolution and `f_b` leave them
     run = partial(chunked_recurrence, q, k, v, f, beta, decay, pools.recurrent, *batch[:2])
     return Trial(run, bytes=5 * q.nbytes + 2 * pools.recurrent.nbytes)
 

@@ -18,7 +18,7 @@ def test_the_kda_layer_and_so_all_its_kernels(device):
         layer = KdaLayer(KdaConfig(128, 1, full_rank_gate=True, lower_bound=-5.0))
     layer.finalize()
     shared, calls = {"pools": random_pools(7, 1, 128, device, max_drafts=1), "fused_prefill": True}, []
-    for lengths, generating in [([3, 9], 2), ([7, 2, 4], 3), ([5, 6], 3)]:
+    for lengths, generating in [([3, 9], 2), ([7, 2, 4], 3), ([5, 6], 2)]:
         requests = len(lengths) + generating
         batch = make_batch(lengths, range(requests), [True] * requests, device)
         calls.append(shared | {"x": normal(sum(lengths) + 2 * generating, 128, device=device), "batch": batch})

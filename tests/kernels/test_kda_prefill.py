@@ -83,8 +83,8 @@ def test_segments_carry_a_lasting_state(device, monkeypatch, lengths, slots):
 
 
 def test_cuts_fill_the_card_and_cover_the_batch():
-    assert [choose_cuts(8192, heads, 132) for heads in (12, 32, 48)] == [(1376, 5), (4096, 1), (8192, 0)]
-    assert [choose_cuts(tokens, 12, 132) for tokens in (0, 255, 257)] == [(32, 0), (256, 0), (160, 1)]
+    assert [choose_cuts(8192, heads, 132) for heads in (12, 48, 96)] == [(1376, 5), (2752, 2), (8192, 0)]
+    assert [choose_cuts(tokens, 12, 132) for tokens in (0, 100, 333)] == [(32, 0), (128, 0), (96, 3)]
 
 
 def test_identical_keys_without_decay(device):

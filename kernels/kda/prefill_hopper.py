@@ -1,7 +1,7 @@
 """All of prefill's recurrence on Hopper, as one kernel in Gluon.
 
-A program takes one run of one head. Two warpgroups hold the state and do the scan of `scan.py`, while the warps of
-`chunks_hopper.py` prepare the chunks ahead of them, so nothing passes through global memory between the two.
+A program takes one run of one head. Two warpgroups hold the state and do the scan of `scan.py`, while two more
+prepare the chunks ahead of them, so nothing passes through global memory between the two.
 """
 
 from triton.experimental import gluon
@@ -10,7 +10,13 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from profile_run.kernels.kda.chunks import CHUNK, QUARTER
-from profile_run.kernels.kda.chunks_hopper import factor_chunks, gate_and_solve_chunks, left_and_right
+from profile_run.kernels.kda.chunks_hopper import (
+    factor_chunks,
+    fetch_and_solve_chunks,
+    gate_chunk,
+    left_and_right,
+    start_product,
+)
 from profile_run.kernels.kda.gates import find_slot
 from profile_run.kernels.kda.layouts import copy_indices, indices
 from profile_run.kernels.kda.rings_hopper import (
@@ -31,8 +37,7 @@ _STATE, _PROBED, _TOKENS = (
     gl.constexpr(gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, columns, 16]))
     for columns in (DIM.value, 2 * CHUNK.value, CHUNK.value)
 )
-_REGS = gl.constexpr(104)
-_FEW_REGS = gl.constexpr(88)
+_LANES = gl.constexpr(gl.BlockedLayout([1], [32], [WARPS], [0]))
 
 
 @gluon.jit
@@ -51,47 +56,56 @@ def _load_decay(decays, stage):
 
 
 @gluon.jit
-def _start(left, right):
-    LAYOUT: gl.constexpr = left.type.layout.parent
-    unset = gl.zeros([DIM, gl.constexpr(right.shape[0])], gl.float32, LAYOUT)
-    return hopper.warpgroup_mma(left, right.permute((1, 0)), unset, use_acc=False, is_async=True)
+def _scan_chunk(state, ready, solved, values, chunk):
+    """The state after the chunk, and the chunk's output."""
+    probes, keys, decays, mixes = ready
+    stage = chunk % STAGES
+    wait_for(solved, chunk)
+    # K and Q share a product, because one with 32 columns takes as long as one with 64.
+    probed = start_product(_left(state, _PROBED), probes.index(stage))
+    state *= _load_decay(decays, stage)[None, :]
+    async_copy.wait_group(0)
+    v = values.permute((1, 0)).load(_TOKENS)
+    foreseen, carried = left_and_right(hopper.warpgroup_mma_wait(0, [probed]), _TOKENS)
+    u = start_product(_left(v.to(gl.float32) - foreseen, _TOKENS), mixes.index(stage).slice(0, CHUNK))
+    u = hopper.warpgroup_mma_wait(0, [u])
+    out = start_product(_left(u, _TOKENS), mixes.index(stage).slice(CHUNK, CHUNK))
+    state = hopper.warpgroup_mma(_left(u, _STATE), keys.index(stage), state, is_async=True)
+    out, state = hopper.warpgroup_mma_wait(0, [out, state])
+    return state, gl.permute((out + carried).to(gl.bfloat16), (1, 0))
 
 
 @gluon.jit
-def _carry_state(ready, v_ptr, stride_v, out_ptr, count, kind, ends, WIDTH: gl.constexpr):
-    probes, keys, decays, mixes, solved, scanned = ready
+def _gate_and_scan_chunks(rings, decay, tokens, count, kind, ends, WIDTH: gl.constexpr, LOWER_BOUND: gl.constexpr):
+    """The scan leaves these warps time and registers to spare between its chunks, in which they gate a later one."""
+    inputs, ready, signals = rings
+    fetched, gated, _factored, solved = signals
+    dt_bias_ptr, a_log = decay
+    v_ptr, stride_v, out_ptr = tokens
     pool_ptr, continues, end_ptr, kept = ends
-    values = gl.allocate_shared_memory(gl.bfloat16, [2, CHUNK, DIM], WIDE_ROWS)
+    values = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, DIM], WIDE_ROWS)
     num_values = gl.where(kind == FROM_IDENTITY, 0, count)
-    for early in gl.static_range(2):
-        fetch(values.index(early), v_ptr, stride_v, early, num_values)
-        async_copy.commit_group()
+    fetch(values, v_ptr, stride_v, 0, num_values)
+    async_copy.commit_group()
+    bias = gl.load(dt_bias_ptr + gl.arange(0, DIM, _LANES))
+    biases = gl.allocate_shared_memory(gl.float32, [DIM], VECTOR, bias)
     row, channel = indices(DIM, DIM, _STATE)
     state = entering_state(pool_ptr + row * DIM + channel, continues, kind, row, channel)
     token, column = copy_indices(CHUNK, DIM)
-    for chunk in range(gl.cdiv(count, CHUNK)):
-        stage = chunk % STAGES
-        rounded = _left(state, _PROBED)
-        wait_for(solved, chunk)
-        # K and Q share a product, because one with 32 columns takes as long as one with 64.
-        probed = _start(rounded, probes.index(stage))
-        state *= _load_decay(decays, stage)[None, :]
-        async_copy.wait_group(1)
-        v = values.index(chunk % 2).permute((1, 0)).load(_TOKENS)
-        foreseen, carried = left_and_right(hopper.warpgroup_mma_wait(0, [probed]), _TOKENS)
-        u = _start(_left(v.to(gl.float32) - foreseen, _TOKENS), mixes.index(stage).slice(0, CHUNK))
-        u = hopper.warpgroup_mma_wait(0, [u])
-        out = _start(_left(u, _TOKENS), mixes.index(stage).slice(CHUNK, CHUNK))
-        state = hopper.warpgroup_mma(_left(u, _STATE), keys.index(stage), state, is_async=True)
-        fetch(values.index(chunk % 2), v_ptr, stride_v, chunk + 2, num_values)
-        async_copy.commit_group()
-        out, state = hopper.warpgroup_mma_wait(0, [out, state])
-        out = gl.permute((out + carried).to(gl.bfloat16), (1, 0))
-        staged = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, DIM], WIDE_ROWS, out)
-        signal(scanned, chunk)
-        position = chunk * CHUNK + token
-        rows_ptr = out_ptr + position.to(gl.int64) * WIDTH + column
-        gl.store(rows_ptr, staged.load(rows_ptr.type.layout), mask=position < count)
+    for chunk in range(1 - STAGES, gl.cdiv(count, CHUNK)):
+        ahead = chunk + (STAGES - 1)
+        if ahead * CHUNK < count:
+            wait_for(fetched, ahead)
+            gate_chunk(inputs, ahead, count, biases, a_log, LOWER_BOUND)
+            signal(gated, ahead)
+        if chunk >= 0:
+            state, out = _scan_chunk(state, ready, solved, values, chunk)
+            fetch(values, v_ptr, stride_v, chunk + 1, num_values)
+            async_copy.commit_group()
+            staged = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, DIM], WIDE_ROWS, out)
+            position = chunk * CHUNK + token
+            rows_ptr = out_ptr + position.to(gl.int64) * WIDTH + column
+            gl.store(rows_ptr, staged.load(rows_ptr.type.layout), mask=position < count)
     async_copy.wait_group(0)
     gl.store(end_ptr + row * DIM + channel, state, mask=kept)
 
@@ -127,7 +141,7 @@ def kda_prefill_hopper(
 ):
     WIDTH: gl.constexpr = HEADS * DIM
     run, head = gl.program_id(0) // HEADS, gl.program_id(0) % HEADS
-    lanes = gl.arange(0, 32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    lanes = gl.arange(0, 32, _LANES)
     request, kind, _, start, count, place = locate_run(cu_seqlens_ptr, num_requests, length, num_cuts, run, lanes)
     if count < 0:
         return
@@ -144,13 +158,14 @@ def kda_prefill_hopper(
         beta_ptr + start * stride_beta + head,
     )
     strides, ends = (stride_k, stride_q, stride_f, stride_beta), (pool_ptr, continues, end_ptr, exists | (place >= 0))
-    a_log, rings = gl.load(a_log_ptr + head), allocate_rings()
+    decay, tokens = (dt_bias_ptr + column, gl.load(a_log_ptr + head)), (v_ptr, stride_v, out_ptr)
+    rings = allocate_rings()
     gl.warp_specialize(
         [
-            (_carry_state, (rings[2], v_ptr, stride_v, out_ptr, count, kind, ends, WIDTH)),
+            (_gate_and_scan_chunks, (rings, decay, tokens, count, kind, ends, WIDTH, LOWER_BOUND)),
             (factor_chunks, (rings, count)),
-            (gate_and_solve_chunks, (rings, pointers, strides, dt_bias_ptr + column, a_log, count, LOWER_BOUND)),
+            (fetch_and_solve_chunks, (rings, pointers, strides, count)),
         ],
         [4, 4],
-        [_REGS, _FEW_REGS],  # which leaves the scan the 160 registers that it needs
+        [96, 80],  # registers; the scan gets the other 168, and with under 160 its products would be serialised
     )
