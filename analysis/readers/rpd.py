@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..arrays import Array, sort_order
 from ..model import Calls, Category, Ranges, Records, Trace
 from .builder import TraceBuilder
 from .database import Database, integer, text
@@ -14,22 +15,17 @@ def recognises(database: Database) -> bool:
 
 def read(database: Database) -> Trace:
     builder = TraceBuilder("rpd")
-    # An operation names no process: it has that of its call, or else of the file's first call.
-    first_process = "(select pid from rocpd_api limit 1)"
-    size = "(select size from rocpd_copyapi where api_ptr_id = api.id)" if "rocpd_copyapi" in database.tables else "0"
     operations = database.select(
-        "rocpd_op op left join (select op_id, min(api_id) api_id from rocpd_api_ops group by 1) link on op_id = op.id"
-        " left join rocpd_api api on api.id = link.api_id",
-        process=integer(f"api.pid, {first_process}"),
-        start=integer("op.start"),
-        end=integer("op.end"),
+        "rocpd_op",
+        id="id",
+        start=integer("start"),
+        end=integer("end"),
         device=integer("gpuId"),
         stream=integer("queueId"),
-        correlation=integer("api.id"),
-        bytes=integer(size),
         description=_string("description_id"),
         operation=_string("opType_id"),
     )
+    operations |= _first_calls(database, operations.pop("id"))
     description, operation = operations.pop("description"), operations.pop("operation")
     category = operation_categories(operation)
     name = np.where((category == Category.KERNEL) & (description != ""), description, operation)
@@ -45,6 +41,27 @@ def read(database: Database) -> Trace:
     ranges = database.select("rocpd_api", f"{is_range} and end != start", name=label, end=integer("end"), **host)
     builder.add(Ranges, name=builder.name_ids(ranges.pop("name")), **ranges)
     return builder.finish()
+
+
+def _first_calls(database: Database, operation_ids: Array) -> dict[str, Array]:
+    """What each operation takes from its call. One without a call has the process of the file's first.
+
+    Joined here, because SQLite may scan all the links for each operation.
+    """
+    size = "(select size from rocpd_copyapi where api_ptr_id = api.id)" if "rocpd_copyapi" in database.tables else "0"
+    links = database.select(
+        "rocpd_api_ops cross join rocpd_api api on api.id = api_id",
+        operation=integer("op_id"),
+        process=integer("pid"),
+        correlation=integer("api.id"),
+        bytes=integer(size),
+    )
+    order = sort_order(links["operation"], links["correlation"])
+    linked = links.pop("operation")[order]
+    row = np.where(np.isin(operation_ids, linked), np.searchsorted(linked, operation_ids), len(order))
+    ((first_process,),) = database.rows(f"select {integer('(select pid from rocpd_api limit 1)')}")
+    without_call = {"process": first_process, "correlation": 0, "bytes": 0}
+    return {key: np.append(column[order], without_call[key])[row] for key, column in links.items()}
 
 
 def _string(column: str, table: str = "rocpd_string") -> str:

@@ -6,6 +6,8 @@ import json
 import lzma
 import re
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pyarrow
 import pytest
@@ -22,6 +24,7 @@ from trace_writers import (
     write_rocprof_csv,
     write_rocprof_json,
     write_rocprof_v1_json,
+    write_rpd,
 )
 
 from profile_run.analysis import InputError, nsys_tool, read_trace, report
@@ -287,3 +290,14 @@ def test_size_limits(tmp_path, monkeypatch):
 
     monkeypatch.setattr(files, "SIZE_LIMIT", 100_000)
     assert "unpacks to more than the limit" in refusal(PLANTED / "before.sqlite.xz")
+
+
+def test_an_rpd_operation_takes_its_first_call_or_has_none(tmp_path):
+    program = Program()
+    program.stage("a", 100)
+    program.stage("b", 200)
+    path = write_rpd(program, tmp_path)
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.executescript("delete from rocpd_api_ops; insert into rocpd_api_ops values (0, 2), (0, 1)")
+    assert stages_of(report(path), "all") == {"a": (1, 100), "unattributed": (1, 200)}
+    assert read_trace(path).processes == ["process 100"]
