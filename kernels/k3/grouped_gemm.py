@@ -53,12 +53,13 @@ _MXFP4_TILES = {
     math.inf: Tiles(128, 32, 128, 128, 8, 3),
 }
 _BF16_TILES = {10: Tiles(16, 0, 64, 128, 4, 3), 56: Tiles(64, 0, 64, 64, 4, 4), math.inf: Tiles(128, 32, 128, 64, 8, 3)}
-_OTHER_CARDS_TILES = {10: Tiles(16, 0, 64, 128, 4, 2), math.inf: Tiles(64, 16, 64, 128, 4, 2)}
+_PORTABLE_TILES = {10: Tiles(16, 0, 64, 128, 4, 2), math.inf: Tiles(64, 16, 64, 128, 4, 2)}
 
 
 def choose_tiles(pairs_per_expert: float, mxfp4: bool, card: Card) -> list[Tiles]:
     """The tiles for this batch, followed by those that other batches would take."""
-    table = (_MXFP4_TILES if mxfp4 else _BF16_TILES) if card.hopper else _OTHER_CARDS_TILES
+    tuned, table = (card.gluon, _MXFP4_TILES) if mxfp4 else (card.hopper, _BF16_TILES)
+    table = table if tuned else _PORTABLE_TILES
     chosen = next(tiles for limit, tiles in table.items() if pairs_per_expert <= limit)
     return [chosen, *(tiles for tiles in table.values() if tiles != chosen)]
 
@@ -140,7 +141,7 @@ def grouped_gemm(
     num_experts, num_pairs = lists.shape
     half, inputs = weights.values.shape[-2] // 2, x.shape[1]
     out = x.new_empty(num_pairs, half if activation else 2 * half)
-    kernel = k3_grouped_gemm_mxfp4_hopper if weights.scales is not None and target_card().hopper else k3_grouped_gemm
+    kernel = k3_grouped_gemm_mxfp4_hopper if weights.scales is not None and target_card().gluon else k3_grouped_gemm
     epilogue = (True, activation.beta, activation.linear_beta) if activation else (False, None, None)
     problem = num_experts, inputs, half, num_pairs // x.shape[0], reorder, *epilogue
     for tiles in choices:

@@ -54,7 +54,7 @@ def chunked_recurrence(
     tensors = out, reads, ends, recurrent, cu_seqlens, requests.slots
     runs = *tensors, num_requests, num_slots, *cuts, recurrent.stride(0), num_heads
     weights = decay.a_log, decay.dt_bias
-    if card.hopper and head_dim == 128 and all(map(is_aligned, (q, k, v, f))):
+    if card.gluon and head_dim == 128 and all(map(is_aligned, (q, k, v, f))):
         inputs = q, k, v, f, beta
         arguments = *inputs, *weights, *(each.stride(0) for each in inputs), requests.has_state, *runs
         launch(kda_prefill_hopper, (num_runs * num_heads,), *arguments, decay.lower_bound, num_warps=WARPS)

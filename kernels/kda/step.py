@@ -111,7 +111,7 @@ def _launch(
     shape = StepShape(num_heads, head_dim, pools.max_drafts, tokens, lower_bound)
     state = conv, recurrent, drafts and tuple(drafts), *requests, num_slots, conv.stride(0), recurrent.stride(0)
     grid = (requests[0].shape[0] * num_heads,)
-    if tokens and head_dim == 128 and target_card().hopper:
+    if tokens and head_dim == 128 and target_card().gluon:
         launch(kda_step_hopper, grid, *inputs, *state, shape, maxnreg=168, launch_pdl=True)  # three programs fit
     else:
         launch(kda_step, grid, *inputs, *state, shape)

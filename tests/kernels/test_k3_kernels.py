@@ -177,7 +177,7 @@ def launch_everything():
     """Any other length or batch size then finds its kernels compiled."""
     # Two small classes of tile stand for the real ones, which take long to compile.
     tiles = {1: grouped_gemm.Tiles(16, 0, 64, 128, 4, 2), math.inf: grouped_gemm.Tiles(32, 0, 64, 128, 4, 2)}
-    grouped_gemm._MXFP4_TILES = grouped_gemm._OTHER_CARDS_TILES = tiles
+    grouped_gemm._MXFP4_TILES = grouped_gemm._PORTABLE_TILES = tiles
     with torch.device("meta"):
         layer = KdaLayer(KdaConfig(256, 12, full_rank_gate=True, lower_bound=-5.0))
     pools, fp8 = layer.allocate_pools(40, max_drafts=2), Fp8Linear(meta(128, 1024, dtype=BF16))

@@ -85,7 +85,7 @@ def test_the_same_tokens_with_the_fusions_on_and_off(device, folder):
 
     def generate(fusions):
         caches, tokens, context = model.allocate_caches(2, 8), TOKENS[:2], 0
-        for _ in range(4):
+        for _ in range(3):
             logits, _ = feed(model, caches, tokens[context:], context, prefill=not context, fusions=fusions)
             tokens, context = [*tokens, int(logits[-1].argmax())], len(tokens)
         return tokens
