@@ -18,7 +18,7 @@ import torch
 
 from profile_run.analysis.tables import Column, Table, format_table
 from profile_run.kernels.operator import recipe_for
-from profile_run.kernels.steps import Launch, Memory
+from profile_run.kernels.steps import Deferred, Launch, Memory
 from profile_run.profiler.benchmarks import find_cases
 
 CASES = [
@@ -30,13 +30,13 @@ CASES = [
     "sparse-decode-1x128k-fp8",
     "attn-prefill-8k-bf16-window1k",
     "attn-decode-8x2k-bf16",
-    "attn-decode-1x128k-fp8-tp8",
     "kda-conv-8k-h12",
     "kda-prefill-ragged-h12",
     "kda-decode-1-h12",
     "k3-attn-res-64-n8",
     "k3-moe-64-mxfp4",
     "k3-fp8-1",
+    "k3-fp8-192",
 ]
 ROUNDS = 20
 CALLS = 10  # few enough that the GPU's queue never fills
@@ -63,7 +63,10 @@ def bare_launches(call: Callable[[], object]) -> list[Callable[[], object]]:
             tensors = step.arguments.with_tensors(memory.buffers)
             launches.append(partial(step.kernel[step.grid], *tensors, **step.options))
 
-    with mock.patch.object(Launch, "__call__", note):
+    def note_deferred(step: Deferred, memory: Memory) -> None:
+        launches.append(partial(step.function, *step.arguments.with_tensors(memory.buffers)))
+
+    with mock.patch.object(Launch, "__call__", note), mock.patch.object(Deferred, "__call__", note_deferred):
         call()
     return launches
 

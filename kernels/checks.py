@@ -3,21 +3,9 @@
 from collections.abc import Sequence
 
 import torch
-import triton
 
 INT32 = (torch.int32,)
 FLOAT32 = (torch.float32,)
-
-
-def launch_device(name: str, tensor: torch.Tensor) -> torch.device:
-    """The tensor's device, which must be the one that Triton launches on."""
-    device = tensor.device
-    if tensor.is_cuda:
-        if device.index != torch.cuda.current_device():
-            raise ValueError(f"{name}: expected the current device, cuda:{torch.cuda.current_device()}, got {device}")
-    elif device.type != "cpu" or not triton.knobs.runtime.interpret:
-        raise ValueError(f"{name}: expected a tensor on a GPU, got one on {device}")
-    return device
 
 
 def check_tensor(

@@ -50,9 +50,12 @@ class Arguments:
         values = self._values.copy()
         for index, buffer, offset in self._tensors:
             like, base = values[index], buffers[buffer]
+            if not like.numel():
+                values[index] = base.new_empty(like.shape, dtype=like.dtype)
+                continue
             first = (base.storage_offset() * base.itemsize + offset) // like.itemsize
-            view = torch.empty(0, dtype=like.dtype, device=base.device)
-            values[index] = view.set_(base.untyped_storage(), first, like.shape, like.stride())
+            typed = base if base.dtype == like.dtype else base.view(like.dtype)
+            values[index] = typed.as_strided(like.shape, like.stride(), first)
         for index, nested in self._nested:
             values[index] = nested.with_tensors(buffers)
         return self._make(values)
@@ -62,13 +65,13 @@ class Deferred:
     """Any function, called with real tensors."""
 
     def __init__(self, function: Callable[..., object], arguments: tuple[Any, ...]) -> None:
-        self._function, self._stand_ins = function, arguments
+        self.function, self._stand_ins = function, arguments
 
     def bind(self, locate: Locate) -> None:
-        self._arguments = Arguments(self._stand_ins, locate)
+        self.arguments = Arguments(self._stand_ins, locate)
 
     def __call__(self, memory: Memory) -> None:
-        self._function(*self._arguments.with_tensors(memory.buffers))
+        self.function(*self.arguments.with_tensors(memory.buffers))
 
 
 class Launch:

@@ -83,7 +83,7 @@ WORKLOADS = {
             "k3",
             "Kimi K3's first layers: KDA, MLA, attention residuals and MoE",
             "k3",
-            Shape(tokens=8192, batch=64, context=1024, layers=8, tp=8, steps=5),
+            Shape(tokens=8192, batch=64, context=1024, layers=8, tp=8),
             tp_sizes=(1, 2, 4, 8),
             max_tokens=2**17,
             takes_checkpoint=True,

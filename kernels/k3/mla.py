@@ -8,7 +8,6 @@ as they are.
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.nn.attention.bias import causal_lower_right
 
 from profile_run.kernels.k3.batch import KimiBatch
 from profile_run.kernels.k3.config import KimiConfig, Rank
@@ -69,7 +68,11 @@ class MlaLayer(nn.Module):
         expanded = self.kv_b_proj(rows[:, : config.kv_lora_rank]).unflatten(1, (self.num_heads, -1))
         own, values = expanded.split([config.qk_nope_head_dim, config.v_head_dim], dim=2)
         keys = torch.cat([own, rows[:, None, config.kv_lora_rank :].expand(-1, self.num_heads, -1)], dim=2)
-        mask = None if len(q) == len(rows) else causal_lower_right(len(q), len(rows))
+        mask = None
+        if len(q) < len(rows):
+            from torch.nn.attention.bias import causal_lower_right  # imports the compiler, which takes seconds
+
+            mask = causal_lower_right(len(q), len(rows))
         q, keys, values = (tensor.transpose(0, 1)[None] for tensor in (q, keys, values))
         out = functional.scaled_dot_product_attention(q, keys, values, mask, is_causal=mask is None, scale=self.scale)
         return out[0].transpose(0, 1)

@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
-from profile_run.kernels import card, checks, recipe
+from profile_run.kernels import card, recipe
 
 TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx950": GPUTarget("hip", "gfx950", 64)}
 
@@ -37,9 +37,8 @@ def pretend_to_have(arch):
             get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: TARGETS[arch]
         )
     )
-    checks.launch_device = lambda name, tensor: tensor.device
     recipe.check_device = lambda name, device: None
-    recipe.card_of = card.card_of = lambda device: card.Card(arch, 132 if arch == "sm_90" else 256)
+    recipe.card_of = lambda device: card.Card(arch, 132 if arch == "sm_90" else 256)
     kernels = []
 
     def load(kernel):
