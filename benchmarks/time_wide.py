@@ -16,7 +16,7 @@ from processes import PROFILE_RUN, Command, take_turns
 
 from profile_run.analysis.tables import Column, Row, Table, format_table
 
-SIZES = (50_000, 500_000)  # kernels
+RUNS = {50_000: 3, 500_000: 1}  # by kernels: a long run is steadier
 TRACE = "{trace}"
 COMMANDS = {
     "--help": ["--help"],
@@ -33,7 +33,7 @@ COMMANDS = {
 
 def write_inputs(root: Path) -> list[Path]:
     """A folder for each size. Other processes write them, so that this one stays small."""
-    folders = [root / str(size) for size in SIZES]
+    folders = [root / str(size) for size in RUNS]
     for folder in folders:
         if not folder.exists():
             subprocess.run(
@@ -57,7 +57,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--inputs", metavar="FOLDER", type=Path)
     parser.add_argument("--only", metavar="TEXT", default="", help="the cases whose names hold this")
-    parser.add_argument("--times", type=int, default=3, help="runs of each case, of which the median counts")
     parser.add_argument("--cpu", action="store_true", help="CPU time in place of elapsed time, for a busy machine")
     arguments = parser.parse_args()
 
@@ -66,12 +65,13 @@ def main() -> None:
         for row, commands in cases(write_inputs((arguments.inputs or Path(scratch)).absolute())):
             if arguments.only in row["case"]:
                 figures = {}
-                for size, cost in zip(SIZES, take_turns(commands, arguments.times), strict=False):
+                for (size, times), command in zip(RUNS.items(), commands, strict=False):
+                    (cost,) = take_turns([command], times)
                     figures |= {f"s {size}": cost.cpu_seconds if arguments.cpu else cost.seconds, f"gb {size}": cost.gb}
                 rows.append({**row, **figures})
 
     columns = [Column("case", "Command")]
-    for size in SIZES:
+    for size in RUNS:
         columns += [Column(f"s {size}", f"{size:,} kernels, s", "{:.2f}"), Column(f"gb {size}", "GB", "{:.2f}")]
     print(format_table(Table([*columns, Column("mb", "Larger input, MB", "{:,.0f}")], rows), "markdown"))
 
