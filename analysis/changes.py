@@ -138,10 +138,11 @@ def compare_phase(
     replacements = []
     for parent, names in by_parent.items():
         parts = [(_of_stage, (*parent, name)) for name in names["removed"] + names["added"]]
-        has_own_records = any(parent in phase.kernels for phase in phases)
-        if has_own_records and (own := change(_of_own_records, parent, withheld_in_parts).verdict) in names:
-            names[own].append(parent[-1])
-            parts.append((_of_own_records, parent))
+        if any(parent in phase.kernels for phase in phases):
+            own = change(_of_own_records, parent, withheld_in_parts)
+            if side := _side_of_own_records(own):
+                names[side].append(parent[-1] if own.verdict == side else f"part of {parent[-1]}")
+                parts.append((_of_own_records, parent))
         if all(names.values()):
             replacements.append(Replacement(parent, **names, change=change(_of_parts, parts, withheld_in_parts)))
     return PhaseChange(
@@ -189,6 +190,16 @@ def _drift(before: Sequence[Capture], after: Sequence[Capture]) -> float:
         for path, tally in old.stages.items()
         if tally.ns and path in new.stages and path not in parents
     )
+
+
+def _side_of_own_records(own: Change) -> str | None:
+    """Whether some or all of a parent's own records were "removed" or "added"."""
+    if own.verdict in PRESENCE_VERDICTS:
+        return own.verdict
+    more_calls = own.after_calls_per_step - own.before_calls_per_step
+    if own.verdict == "faster" and more_calls < 0:
+        return "removed"
+    return "added" if own.verdict == "slower" and more_calls > 0 else None
 
 
 def _of_stage(phase: Phase, path: StagePath) -> Tally:

@@ -17,6 +17,7 @@ _PATTERNS = [
             r"|quick_?reduce|deep_ep|moe_?a2a|sendrecv|^mori",
         ),
         ("copy", r"reshape_and_cache|concat_and_cache|store_kv_?cache|set_(mla_)?kv_buffer|(copy|swap)_blocks"),
+        ("norm", r"attention_residual|attn_?res(?![a-z])|kda_output_norm"),  # named after attention, but not part of it
         (
             "attention",
             r"attention|attn|fmha|sdpa|flash_?(fwd|bwd|mla|kda)|flash::|\bmha|_mha|(?<![a-z])mla(?![a-z])|xqa"
@@ -38,7 +39,7 @@ _PATTERNS = [
         ),
         (
             "elementwise",
-            r"elementwise|pointwise|eltwise|reduce|softmax|silu|gelu|relu|swiglu|sigmoid|act_and_mul|activation|rotary"
+            r"elementwise|pointwise|eltwise|reduce|softmax|silu|gelu|relu|swiglu|sigmoid|act_and_mul|activat|rotary"
             r"|rope|quant|cvt_|convert|cast|fill|memset|index_?select|indexing|gather|scatter|embedding|get_rows|dropout"
             r"|multi_tensor_apply|finalize|moe_sum|unary|binary|subtensorop|optensor|scale_|pool",
         ),

@@ -24,7 +24,7 @@ from profile_run.kernels.m3.attention_portable import m3_attention_by_block, m3_
 from profile_run.kernels.m3.batch import Batch
 from profile_run.kernels.m3.config import BLOCK_SIZE, CACHE_DTYPES, HEAD_DIM, TOPK
 from profile_run.kernels.m3.k2q import K2Q
-from profile_run.kernels.m3.partials import m3_clear_partials, m3_merge_partials
+from profile_run.kernels.m3.partials import m3_attention_clear, m3_attention_merge
 from profile_run.kernels.m3.planning import Plan
 from profile_run.kernels.m3.work_items import BLOCKS_PER_PROGRAM, FIELDS, m3_list_work
 from profile_run.kernels.operator import launch, operator, target_card, tracing
@@ -149,14 +149,14 @@ def _by_block(work: _Work, k2q: K2Q, min_position: int, scratch_bytes: int) -> N
     for index in range(num_chunks):
         start, end = index * chunk, min((index + 1) * chunk, num_tokens)
         tokens = (batch.positions, start, min_position)
-        launch(m3_clear_partials, (end - start,), partials.maxima, counters, *tokens, num_heads, num_warps=1)
+        launch(m3_attention_clear, (end - start,), partials.maxima, counters, *tokens, num_heads, num_warps=1)
         launch(m3_list_work, list_grid, *tables, start, end, min_position, *strides, num_warps=1)
         arguments = (*work.operands, k2q.q_indices, items, counters, partials, _SCALE, start, *shape)
         if work.gluon:
             launch(m3_attention_by_block_hopper, grid, *arguments, maxnreg=168)  # three programs fit a multiprocessor
         else:
             launch(m3_attention_by_block, grid, *arguments, 16 if out.dtype == torch.float32 else 64, num_stages=1)
-        launch(m3_merge_partials, (end - start,), partials, work.destination, *tokens, *merge_tile(partials))
+        launch(m3_attention_merge, (end - start,), partials, work.destination, *tokens, *merge_tile(partials))
 
 
 def _densely(work: _Work, end_position: int) -> None:

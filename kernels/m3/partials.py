@@ -14,7 +14,7 @@ _VARYING = ("chunk_start", "min_position")
 
 
 @triton.jit(do_not_specialize=_VARYING)
-def m3_clear_partials(maxima_ptr, counters_ptr, positions_ptr, chunk_start, min_position, HEADS: tl.constexpr):
+def m3_attention_clear(maxima_ptr, counters_ptr, positions_ptr, chunk_start, min_position, HEADS: tl.constexpr):
     """Also zeroes the counts of the work items listed and taken."""
     entry = tl.program_id(0)
     if entry == 0:
@@ -26,7 +26,7 @@ def m3_clear_partials(maxima_ptr, counters_ptr, positions_ptr, chunk_start, min_
 
 
 @triton.jit(do_not_specialize=_VARYING)
-def m3_merge_partials(partials, to, positions_ptr, chunk_start, min_position, SHAPE: tl.constexpr, ROWS: tl.constexpr):
+def m3_attention_merge(partials, to, positions_ptr, chunk_start, min_position, SHAPE: tl.constexpr, ROWS: tl.constexpr):
     entry = tl.program_id(0)
     if tl.load(positions_ptr + chunk_start + entry) >= min_position:
         for first in range(0, SHAPE[0], ROWS):

@@ -269,6 +269,7 @@ TORCH_COPY = (
         ("ncclDevKernel_Generic(ncclDevComm*)", "collective"),
         ("void aiter::cross_device_reduce_2stage<bf16, 8>(RankData*)", "collective"),
         ("_ZN5aiter24add_rmsnorm_quant_kernelIDF16bEEv", "norm"),
+        ("k3_attention_residual_few", "norm"),
         (TORCH_COPY, "copy"),
         ("triton_poi_fused_mm_attention_0", "elementwise"),
         ("void my::histogram<cutlass::gemm::Shape>(int*)", "other"),

@@ -140,6 +140,17 @@ def test_a_stage_that_takes_over_its_childrens_work_is_shown_against_them(tmp_pa
     assert [each.parent[-1] for each in compare(split, fused).changes["prefill"].replacements] == ["producer"]
 
 
+def test_a_new_stage_that_takes_some_of_its_parents_kernels_is_not_called_a_cost(tmp_path):
+    stays = {("mlp",): [50], ("norm",): [5]}
+    plain = write_run(tmp_path / "a.db", {("in_proj",): [90, 10], **stays})
+    narrow = write_run(tmp_path / "b.db", {("in_proj",): [10], ("in_proj", "fp8"): [60], **stays})
+    headlines = [compare(*sides).headline()[0].split(";")[0] for sides in ((plain, narrow), (narrow, plain))]
+    assert headlines == [
+        "prefill: fp8 in place of part of in_proj 0.3000 → 0.2100 ms per step (−30.0%)",
+        "prefill: part of in_proj in place of fp8 0.2100 → 0.3000 ms per step (+42.9%)",
+    ]
+
+
 def test_a_stage_is_set_against_the_ceilings(capture):
     saved = {
         "ceilings": {"bandwidth_tb_s": 4, "bf16_tflop_s": 800, "fp8_tflop_s": 1600},

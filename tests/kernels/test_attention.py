@@ -136,7 +136,7 @@ def test_very_negative_logits_behind_a_window(device, tokens):
     check(arguments)
 
 
-@pytest.mark.parametrize("dtypes", ["bf16", "fp8"])
+@pytest.mark.parametrize("dtypes", ["bf16", "fp16", "fp8"])
 @pytest.mark.parametrize("jump", [8, 16, 448])
 def test_early_keys_that_outscore_the_later_ones(device, monkeypatch, dtypes, jump):
     """Hopper's prefill walks backwards on an old maximum. The jumps fit float16, only BF16, and neither."""
@@ -144,7 +144,9 @@ def test_early_keys_that_outscore_the_later_ones(device, monkeypatch, dtypes, ju
     monkeypatch.setattr(launch, "choose_heads_per_program", lambda *_: 2)
     arguments = arguments_for(([60], [900]), device, **DTYPES[dtypes])
     arguments["q"][::3, :, 0] = 12
-    arguments["k"][arguments["block_table"][0, 10].item(), :3, 0, 0] = jump
+    early = arguments["k"][arguments["block_table"][0, 10].item(), :3, 0]
+    early.fill_(0)  # Hopper's FP8 product would drop the low bits of small terms beside so large a one
+    early[:, 0] = jump
     check(arguments)
 
 
@@ -186,6 +188,7 @@ def test_strided_tensors(device):
     ],
 )
 def test_unsupported_arguments(device, change, message):
+    change = {name: value.to(device) if torch.is_tensor(value) else value for name, value in change.items()}
     with pytest.raises(ValueError, match=message):
         unified_attention(**arguments_for(([2], [9]), device) | {"q_scales": None, "skip_reduce": False} | change)
 
