@@ -28,6 +28,10 @@ def convert(handle, dtype):
     return interpreter.TensorHandle(torch.from_numpy(values).to(narrow).view(storage).numpy(), dtype)
 
 
+def as_mask(handle):
+    return interpreter.TensorHandle(handle.data.astype(bool, copy=False), tl.int1)
+
+
 def install():
     builder = interpreter.InterpreterBuilder
     plain_cast = builder.cast_impl
@@ -42,6 +46,11 @@ def install():
 
     builder.cast_impl = builder.create_fp_to_fp = cast
     builder.create_dot = dot
+
+    # A comparison of scalars keeps their type when it is broadcast, and Triton 3.9 takes only booleans as a mask.
+    load, store = builder.create_masked_load, builder.create_masked_store
+    builder.create_masked_load = lambda self, pointers, mask, *rest: load(self, pointers, as_mask(mask), *rest)
+    builder.create_masked_store = lambda self, to, value, mask, *rest: store(self, to, value, as_mask(mask), *rest)
 
     # Scalars are arrays of one element, which NumPy 2.4 no longer converts to a loop bound.
     patch_tensor = interpreter._patch_lang_tensor
