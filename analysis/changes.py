@@ -1,7 +1,7 @@
 """How one phase changed, per step: the whole step, every stage and every kind."""
 
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -102,10 +102,15 @@ class PhaseChange:
         moved = [path for path, change in self.stages.items() if change.moved]
         ancestors = {path[:length] for path in moved for length in range(len(path))}
         found = [Finding(each.name, each.change) for each in self.replacements]
-        found += [
-            Finding(path[-1], self.stages[path])
+        innermost = [
+            path
             for path in moved
             if path not in ancestors and not any(path[: length + 1] in replaced for length in range(len(path)))
+        ]
+        namesakes = Counter(path[-1] for path in innermost)
+        found += [
+            Finding(" / ".join(path[-2:]) if namesakes[path[-1]] > 1 else path[-1], self.stages[path])
+            for path in innermost
         ]
         return sorted(found, key=lambda finding: -abs(finding.change.change_ms))
 
@@ -140,8 +145,8 @@ def compare_phase(
         parts = [(_of_stage, (*parent, name)) for name in names["removed"] + names["added"]]
         if any(parent in phase.kernels for phase in phases):
             own = change(_of_own_records, parent, withheld_in_parts)
-            if side := _side_of_own_records(own):
-                names[side].append(parent[-1] if own.verdict == side else f"part of {parent[-1]}")
+            if which := _side_of_own_records(own, *(_own_kernels(side, parent) for side in (before, after))):
+                names[which].append(parent[-1] if own.verdict == which else f"part of {parent[-1]}")
                 parts.append((_of_own_records, parent))
         if all(names.values()):
             replacements.append(Replacement(parent, **names, change=change(_of_parts, parts, withheld_in_parts)))
@@ -192,14 +197,18 @@ def _drift(before: Sequence[Capture], after: Sequence[Capture]) -> float:
     )
 
 
-def _side_of_own_records(own: Change) -> str | None:
+def _own_kernels(side: Sequence[Capture], path: StagePath) -> set[str]:
+    return {kernel.name for each in side for kernel in each.phase.kernels.get(path, ())}
+
+
+def _side_of_own_records(own: Change, old_kernels: set[str], new_kernels: set[str]) -> str | None:
     """Whether some or all of a parent's own records were "removed" or "added"."""
     if own.verdict in PRESENCE_VERDICTS:
         return own.verdict
     more_calls = own.after_calls_per_step - own.before_calls_per_step
-    if own.verdict == "faster" and more_calls < 0:
+    if own.verdict == "faster" and (more_calls < 0 or old_kernels - new_kernels):
         return "removed"
-    return "added" if own.verdict == "slower" and more_calls > 0 else None
+    return "added" if own.verdict == "slower" and (more_calls > 0 or new_kernels - old_kernels) else None
 
 
 def _of_stage(phase: Phase, path: StagePath) -> Tally:

@@ -151,6 +151,16 @@ def test_a_new_stage_that_takes_some_of_its_parents_kernels_is_not_called_a_cost
     ]
 
 
+def test_stages_of_one_name_are_told_apart_in_the_headline(tmp_path):
+    stays = {(name,): [50] for name in "abcdefgh"}
+    before = write_run(tmp_path / "a.db", {("layer", "norm"): [90], ("head", "norm"): [40], **stays})
+    after = write_run(tmp_path / "b.db", {("layer", "norm"): [30], ("head", "norm"): [20], **stays})
+    assert [each.name for each in compare(before, after).changes["prefill"].findings()] == [
+        "layer / norm",
+        "head / norm",
+    ]
+
+
 def test_a_stage_is_set_against_the_ceilings(capture):
     saved = {
         "ceilings": {"bandwidth_tb_s": 4, "bf16_tflop_s": 800, "fp8_tflop_s": 1600},
