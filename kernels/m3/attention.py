@@ -34,7 +34,6 @@ SCRATCH_BYTES = 2**31
 _SCALE = HEAD_DIM**-0.5 * LOG2_E.value
 # On an H200 a selected block costs about 2.2 times a dense one, so the two schedules cross near this many blocks.
 _DENSE_BLOCKS = 36
-_WINDOW_PER_BLOCK = 4
 
 
 class _Work(NamedTuple):
@@ -136,7 +135,7 @@ def _by_block(work: _Work, k2q: K2Q, min_position: int, scratch_bytes: int) -> N
     chunk = cdiv(num_tokens, num_chunks) if wanted else 0
     partials = allocate_partials(out, chunk, TOPK, out.dtype)
     # A window this long gives the average item 64 queries, enough to pay for loading its page.
-    window = max(_WINDOW_PER_BLOCK * batch.max_blocks, 64)
+    window = max(4 * batch.max_blocks, 64)
     num_windows = count_tiles(num_tokens, num_requests, window) if wanted else 0
     capacity = num_kv_heads * min(num_windows * batch.max_blocks, chunk * TOPK)
     items, counters = k2q.row_ptr.new_empty(capacity, FIELDS.value), k2q.row_ptr.new_empty(2)
