@@ -1,6 +1,7 @@
 """Kernels run on the GPU where there is one, and through Triton's interpreter elsewhere."""
 
 import os
+import signal
 
 # Set before NumPy and torch load: their threads only get in the way of the interpreter's small arrays.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -22,6 +23,7 @@ import operator_guard  # noqa: E402 (Triton reads TRITON_INTERPRET when it is im
 from profile_run.kernels.operator import recipe_for  # noqa: E402
 
 operator_guard.install()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, and some tests send it
 
 
 def pytest_collection_modifyitems(items):

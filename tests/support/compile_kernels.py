@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
-from profile_run.kernels import card, recipe
+from profile_run.kernels import card, recipe, steps
 
 TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx950": GPUTarget("hip", "gfx950", 64)}
 
@@ -39,6 +39,7 @@ def pretend_to_have(arch):
     )
     recipe.check_device = lambda name, device: None
     recipe.card_of = lambda device: card.Card(arch, 132 if arch == "sm_90" else 256)
+    steps.Deferred.__call__ = lambda self, memory: None  # CUDA builds of torch cannot run `_scaled_mm` on meta tensors
     kernels = []
 
     def load(kernel):

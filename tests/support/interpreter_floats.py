@@ -6,6 +6,7 @@ It multiplies BF16 matrices as integers, truncates where the GPU rounds, and kno
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
 NARROW = {tl.bfloat16: (torch.bfloat16, torch.uint16), tl.float8e4nv: (torch.float8_e4m3fn, torch.uint8)}
@@ -51,6 +52,12 @@ def install():
     load, store = builder.create_masked_load, builder.create_masked_store
     builder.create_masked_load = lambda self, pointers, mask, *rest: load(self, pointers, as_mask(mask), *rest)
     builder.create_masked_store = lambda self, to, value, mask, *rest: store(self, to, value, as_mask(mask), *rest)
+
+    # `constant & tensor` gives a constexpr that holds a tensor, which Triton 3.9 no longer unwraps.
+    to_tensor = TritonSemantic.to_tensor
+    TritonSemantic.to_tensor = lambda self, value, *rest, **options: to_tensor(
+        self, value.value if isinstance(value, tl.constexpr) else value, *rest, **options
+    )
 
     # Scalars are arrays of one element, which NumPy 2.4 no longer converts to a loop bound.
     patch_tensor = interpreter._patch_lang_tensor
