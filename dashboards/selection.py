@@ -125,12 +125,16 @@ def overall_verdict(comparison: Comparison) -> str:
     for name, phase in changes.items():
         steps[_VERDICT_WORDS.get(phase.total.verdict, phase.total.verdict)].append(name)
     moved, whole = (
-        [words + f" in {' and '.join(names)}" * (len(changes) > 1) for words, names in each.items()]
+        [words + f" in {_listed(names)}" * (len(changes) > 1) for words, names in each.items()]
         for each in (stages, steps)
     )
     if len(moved) > MOST_NAMED:
         moved[MOST_NAMED:] = [f"{counted(len(moved) - MOST_NAMED, 'more change')} below"]
     return f"{'; '.join(moved) or 'No stage clearly changed'}. The whole step is {'; '.join(whole)}."
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
 def waterfall(comparison: Comparison, phase: str) -> list[Entry]:
