@@ -95,6 +95,7 @@ class PhaseChange:
     stages: dict[StagePath, Change]  # in tree order
     kinds: dict[str, Change]
     replacements: list[Replacement]
+    parts_comparable: bool  # false if one side hides records in whole graph replays
 
     def findings(self) -> list[Finding]:
         """The innermost stages that moved, largest change first. A replacement stands for its stages."""
@@ -159,6 +160,7 @@ def compare_phase(
         stages=stages,
         kinds={kind: change(_of_kind, kind, withheld_in_parts) for kind in kind_union(phases)},
         replacements=replacements,
+        parts_comparable=not withheld_in_parts & PRESENCE_VERDICTS,
     )
 
 

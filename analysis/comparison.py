@@ -236,6 +236,6 @@ def _findings(phase: PhaseChange) -> Iterator[str]:
         yield "no stage clearly changed"
     copies = phase.kinds.get("copy")
     more = copies.after_calls_per_step - copies.before_calls_per_step if copies else 0
-    if abs(more) >= 1:
+    if abs(more) >= 1 and phase.parts_comparable:
         yield f"{counted(abs(more), 'copy', 'copies')} {'added' if more > 0 else 'gone'}"
     yield f"whole step {phase.total}, {phase.total.verdict}"

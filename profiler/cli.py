@@ -1,5 +1,6 @@
 """The command line. A command is one library call plus printing, and imports what it needs only when it runs."""
 
+import io
 import logging
 import signal
 import sys
@@ -33,6 +34,8 @@ app.command()(run_commands.doctor)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as standard error does
     logging.getLogger("profile_run").addHandler(terminal.WarningHandler())
     for ending in (signal.SIGTERM, signal.SIGHUP):  # treated as Ctrl-C, so that a capture is stopped and kept
         if signal.getsignal(ending) != signal.SIG_IGN:

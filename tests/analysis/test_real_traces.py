@@ -79,6 +79,7 @@ def test_stages_are_not_called_removed_because_one_side_cannot_see_them():
     comparison = compare(PLANTED / "before.sqlite.xz", PLANTED / "graph_level.sqlite.xz")
     assert set(comparison.stages.query("phase == 'decode'").verdict) == {"unclear"}
     assert any("only one side splits" in warning for warning in comparison.warnings)
+    assert "copies" not in " ".join(comparison.headline())
 
 
 def test_the_pandas_example_runs():

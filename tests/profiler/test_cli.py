@@ -242,3 +242,11 @@ def test_every_command_and_option_is_documented(name):
     (section,) = [section for section in sections if section.startswith(f"{name}`")]
     options = [parameter.opts[0] for parameter in COMMANDS[name].params if parameter.opts[0].startswith("--")]
     assert [option for option in options if option not in common + section] == []
+
+
+def test_output_that_the_terminal_cannot_encode_is_escaped(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    runs = write_run(tmp_path / "a.db", BEFORE), write_run(tmp_path / "b.db", AFTER)
+    assert "\\u2192" in subprocess.check_output(
+        [sys.executable, "-m", "profile_run.profiler", "compare", *runs], text=True
+    )
