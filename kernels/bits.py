@@ -1,7 +1,13 @@
-"""Bit masks in portable Triton, on int32 or int64 words."""
+"""Bit masks and keys in portable Triton, on int32 or int64 words."""
 
 import triton
 import triton.language as tl
+
+
+@triton.jit
+def sort_keys(bits):
+    """From the int32 bits of floats, integers that sort as the floats do."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
 @triton.jit

@@ -6,6 +6,7 @@ import torch
 
 INT32 = (torch.int32,)
 FLOAT32 = (torch.float32,)
+BF16 = (torch.bfloat16,)
 
 
 def check_tensor(

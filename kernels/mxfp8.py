@@ -23,5 +23,5 @@ def widen_mxfp8(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     """The same matrix in BF16."""
     check_tensor("MXFP8 scales", scales, ("rows", "groups"), (torch.uint8,), values.device)
     rows, groups = scales.shape
-    check_tensor("MXFP8 values", values, (rows, groups * GROUP), (torch.float8_e4m3fn,), values.device)
+    check_tensor("MXFP8 values", values, (rows, groups * GROUP), (torch.float8_e4m3fn,))
     return (values.float().view(rows, groups, GROUP) * (scales.float() - 127).exp2()[..., None]).flatten(1).bfloat16()

@@ -23,5 +23,4 @@ def run_demo(directory: Path) -> Comparison:
     for recordings in variants.values():
         for recording in recordings:
             shutil.copyfile(recording, directory / recording.name)
-    between = [variants[name] for name in sorted(variants) if name.startswith("with-")]
-    return write_review(variants["before"], variants["after"], directory, between)
+    return write_review(variants["before"], variants["after"], directory)

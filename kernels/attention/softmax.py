@@ -34,20 +34,16 @@ class Partials(NamedTuple):
 
 
 @triton.jit
-def softmax_step(scores, scale, row_max, row_sum, taking=None):
-    """Take in `scores * scale` along the last axis, for a positive scale, in the rows that are `taking` them.
+def softmax_step(scores, scale, row_max, row_sum):
+    """Take in `scores * scale` along the last axis, for a positive scale.
 
     Returns their weights, the factor by which earlier results shrink, and the new maximum and sum.
     """
     AXIS: tl.constexpr = len(scores.shape) - 1
     new_max = tl.maximum(row_max, tl.max(scores, AXIS) * scale)
-    if taking is not None:
-        new_max = tl.where(taking, new_max, row_max)
     # A row that has seen nothing keeps −inf. Storing the 0 would underflow very negative scores later.
     shift = tl.where(new_max == -float("inf"), 0.0, new_max)
     decay = tl.exp2(row_max - shift)
-    if taking is not None:
-        shift = tl.where(taking, shift, float("inf"))
     weights = tl.exp2(scores * scale - tl.expand_dims(shift, AXIS))
     return weights, decay, new_max, row_sum * decay + tl.sum(weights, AXIS)
 

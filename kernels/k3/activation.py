@@ -12,8 +12,8 @@ import torch
 import triton
 import triton.language as tl
 
-from profile_run.kernels.checks import check_tensor
-from profile_run.kernels.kda.gates import BF16, sigmoid
+from profile_run.kernels.checks import BF16, check_tensor
+from profile_run.kernels.kda.gates import sigmoid
 from profile_run.kernels.operator import launch, operator, tracing
 from profile_run.kernels.ragged import cdiv
 

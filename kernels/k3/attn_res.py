@@ -13,24 +13,14 @@ import triton.language as tl
 from torch.nn import functional
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from profile_run.kernels.checks import check_range, check_tensor
-from profile_run.kernels.kda.gates import BF16
+from profile_run.kernels.checks import BF16, check_range, check_tensor
 from profile_run.kernels.operator import launch, operator, target_card, tracing
+from profile_run.kernels.pointers import either
 from profile_run.kernels.ragged import next_power_of_2
 from profile_run.kernels.stage import stage
 
 MAX_WIDTH = 16384
 _MAX_TILE = 8 * 8192  # elements that a program's registers hold
-
-
-@triton.jit
-def _choose(condition, first_ptr, second_ptr, AMD: tl.constexpr):
-    """Triton for AMD fails to compile a choice among pointers, and one among addresses forgets their alignment."""
-    if AMD:
-        chosen = tl.where(condition, first_ptr.to(tl.int64), second_ptr.to(tl.int64)).to(first_ptr.dtype)
-    else:
-        chosen = tl.where(condition, first_ptr, second_ptr)
-    return chosen
 
 
 @triton.jit(do_not_specialize=["num_tokens", "num_snapshots"])
@@ -48,7 +38,6 @@ def k3_attention_residual(
     stride_snapshot,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    AMD: tl.constexpr,
 ):
     channel = tl.arange(0, BLOCK)
     live = channel < WIDTH
@@ -62,9 +51,9 @@ def k3_attention_residual(
         start = (tl.program_id(0) + step // rows_per_token * tl.num_programs(0)).to(tl.int64) * WIDTH
         row = step % rows_per_token + FIRST
         snapshot = snapshots_ptr + (row - 1).to(tl.int64) * stride_snapshot
-        source = _choose(row > 0, snapshot, running_ptr, AMD)
+        source = either(row > 0, snapshot, running_ptr)
         if update_ptr is not None:
-            source = _choose(row < 0, update_ptr, source, AMD)
+            source = either(row < 0, update_ptr, source)
         candidate = tl.load(source + start + channel, mask=live, other=0.0).to(tl.float32)
         if row < 0:
             mix = candidate
@@ -179,8 +168,8 @@ def attention_residual(
         few = num_tokens <= card.multiprocessors
         options = {"num_warps": 8, "launch_pdl": True} if card.hopper else {"num_warps": 8}
         launch(k3_attention_residual_few, (num_tokens * few,), *tensors, eps, *sizes, rows, card.hopper, **options)
-    grid, amd = (0 if few else min(num_tokens, 2 * card.multiprocessors),), card.arch.startswith("gfx")
-    launch(k3_attention_residual, grid, *tensors, eps, num_tokens, *sizes, amd, num_warps=max(block // 2048, 4))
+    grid = (0 if few else min(num_tokens, 2 * card.multiprocessors),)
+    launch(k3_attention_residual, grid, *tensors, eps, num_tokens, *sizes, num_warps=max(block // 2048, 4))
     return out
 
 

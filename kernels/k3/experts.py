@@ -7,12 +7,11 @@ import torch
 import triton
 import triton.language as tl
 
-from profile_run.kernels.checks import FLOAT32, INT32, check_range, check_tensor
+from profile_run.kernels.checks import BF16, FLOAT32, INT32, check_range, check_tensor
 from profile_run.kernels.k3.activation import Activation, activate_row, column_blocks
 from profile_run.kernels.k3.grouped_gemm import ExpertWeights, choose_tiles, grouped_gemm
 from profile_run.kernels.k3.mxfp4 import RUN, RUN_BYTES, reorder
 from profile_run.kernels.k3.router import MAX_CHOICES, MAX_EXPERTS, Routing
-from profile_run.kernels.kda.gates import BF16
 from profile_run.kernels.operator import launch, operator, substage, target_card, tracing
 from profile_run.kernels.ragged import cdiv
 

@@ -8,8 +8,7 @@ import triton
 import triton.language as tl
 from torch import nn
 
-from profile_run.kernels.checks import FLOAT32, check_tensor
-from profile_run.kernels.kda.gates import BF16
+from profile_run.kernels.checks import BF16, FLOAT32, check_tensor
 from profile_run.kernels.operator import defer, launch, operator, target_card, tracing
 from profile_run.kernels.ragged import cdiv
 

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from profile_run.kernels.bits import sort_keys
 from profile_run.kernels.checks import FLOAT32, check_range, check_tensor
 from profile_run.kernels.operator import launch, operator, tracing
 
@@ -33,10 +34,10 @@ def k3_choose_experts(
     expert, choice = tl.arange(0, triton.next_power_of_2(EXPERTS)), tl.arange(0, triton.next_power_of_2(CHOICES))
     biased = tl.sigmoid(tl.load(logits_ptr + expert, mask=expert < EXPERTS, other=0.0))
     biased += tl.load(bias_ptr + expert, mask=expert < EXPERTS, other=0.0)
-    # Integers that sort as the floats do: a warp finds their maximum in one instruction, and NaN is just a value.
+    # A warp finds the maximum of integers in one instruction, and among them NaN is just a value.
     bits = biased.to(tl.int32, bitcast=True)
     TAKEN: tl.constexpr = -(2**31)
-    rank = tl.where(expert < EXPERTS, tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), TAKEN + 1), TAKEN)
+    rank = tl.where(expert < EXPERTS, tl.maximum(sort_keys(bits), TAKEN + 1), TAKEN)
     chosen = tl.zeros_like(choice)
     for i in range(CHOICES):
         best = tl.min(tl.where(rank == tl.max(rank), expert, EXPERTS))

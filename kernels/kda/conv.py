@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from profile_run.kernels.checks import INT32, check_tensor
-from profile_run.kernels.kda.gates import BF16, BY_REQUEST, check_activations, find_slot, sigmoid
+from profile_run.kernels.checks import BF16, INT32, check_tensor
+from profile_run.kernels.kda.gates import BY_REQUEST, check_activations, find_slot, sigmoid
 from profile_run.kernels.kda.pools import CONV_WIDTH, Requests
 from profile_run.kernels.operator import launch, operator, tracing
 from profile_run.kernels.ragged import count_tiles, locate_tile

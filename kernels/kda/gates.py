@@ -7,9 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from profile_run.kernels.checks import FLOAT32, check_tensor
+from profile_run.kernels.checks import BF16, FLOAT32, check_tensor
 
-BF16 = (torch.bfloat16,)
 HEAD_DIMS = (64, 128)
 L2_EPS = 1e-6
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from profile_run.kernels.checks import check_range, check_tensor
+from profile_run.kernels.checks import BF16, check_range, check_tensor
 from profile_run.kernels.kda.conv import short_conv
-from profile_run.kernels.kda.gates import BF16, HEAD_DIMS, Decay, check_lower_bound
+from profile_run.kernels.kda.gates import HEAD_DIMS, Decay, check_lower_bound
 from profile_run.kernels.kda.norm import OutputNorm, output_norm_
 from profile_run.kernels.kda.pools import CONV_WIDTH, Batch, Pools
 from profile_run.kernels.kda.prefill import chunked_recurrence

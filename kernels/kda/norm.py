@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from profile_run.kernels.checks import FLOAT32, check_tensor
-from profile_run.kernels.kda.gates import BF16, HEAD_DIMS, check_activations, gated_norm
+from profile_run.kernels.checks import BF16, FLOAT32, check_tensor
+from profile_run.kernels.kda.gates import HEAD_DIMS, check_activations, gated_norm
 from profile_run.kernels.operator import launch, operator, tracing
 from profile_run.kernels.ragged import cdiv
 

@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 
 import torch
 
-from profile_run.kernels.checks import FLOAT32, INT32, check_range, check_tensor
-from profile_run.kernels.kda.gates import BF16, HEAD_DIMS
+from profile_run.kernels.checks import BF16, FLOAT32, INT32, check_range, check_tensor
+from profile_run.kernels.kda.gates import HEAD_DIMS
 
 CONV_WIDTH = 4
 MAX_DRAFTS = 7

@@ -37,7 +37,7 @@ class Batch:
 def make_batch(query_lens: Sequence[int], seq_lens: Sequence[int], block_table: torch.Tensor) -> Batch:
     """Describe requests that add `query_lens` tokens to reach `seq_lens`. Call it once a step, outside any graph."""
     device = block_table.device
-    check_tensor("block_table", block_table, (len(query_lens), "blocks"), INT32, device, dense_axes=1)
+    check_tensor("block_table", block_table, (len(query_lens), "blocks"), INT32, dense_axes=1)
     if len(seq_lens) != len(query_lens):
         raise ValueError(f"seq_lens: expected {len(query_lens)} lengths, got {len(seq_lens)}")
     capacity = block_table.shape[1] * BLOCK_SIZE

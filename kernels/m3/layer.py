@@ -74,7 +74,7 @@ class M3SparseAttention(torch.nn.Module):
             weight, scales = state[f"{name}.weight"], state.get(f"{name}.weight_scale_inv")
             if scales is not None:
                 weight = widen_mxfp8(weight, scales)
-            check_tensor(f"{name}.weight", weight, shape, (torch.bfloat16, torch.float32), weight.device)
+            check_tensor(f"{name}.weight", weight, shape, (torch.bfloat16, torch.float32))
             return weight
 
         q_size, kv_size = config.total_heads * HEAD_DIM, config.total_kv_heads * HEAD_DIM

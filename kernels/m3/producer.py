@@ -21,20 +21,12 @@ import triton.language as tl
 from profile_run.kernels.checks import FLOAT32, INT32, check_tensor
 from profile_run.kernels.m3.config import BLOCK_SIZE, CACHE_DTYPES, HEAD_DIM, ROTARY_DIM
 from profile_run.kernels.operator import launch, operator, target_card, tracing
+from profile_run.kernels.pointers import either
 from profile_run.kernels.ragged import cdiv
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
 _HEAD_DIM = tl.constexpr(HEAD_DIM)
 _QUARTER = tl.constexpr(ROTARY_DIM // 2)
-
-
-@triton.jit
-def _either(condition, first_ptr, second_ptr):
-    if tl.target_info.is_hip():
-        # Triton 3.6 cannot choose between pointers into different tensors on AMD. Integers lose their alignment.
-        return tl.where(condition, first_ptr.to(tl.int64), second_ptr.to(tl.int64)).to(first_ptr.dtype)
-    else:
-        return tl.where(condition, first_ptr, second_ptr)
 
 
 @triton.jit
@@ -48,8 +40,8 @@ def _route(part, head, token, slot, HEADS: tl.constexpr, KV_HEADS: tl.constexpr)
         cache_ptr + (slot // _BLOCK_SIZE).to(tl.int64) * stride_page + (kv >= KV_HEADS).to(tl.int64) * stride_plane
     )
     in_cache = page_ptr + (kv % KV_HEADS * _BLOCK_SIZE + slot % _BLOCK_SIZE) * _HEAD_DIM
-    target = _either(cached, in_cache, q_ptr + (token.to(tl.int64) * HEADS + head) * _HEAD_DIM)
-    return _either(cached, k_weight_ptr, q_weight_ptr), target, cached
+    target = either(cached, in_cache, q_ptr + (token.to(tl.int64) * HEADS + head) * _HEAD_DIM)
+    return either(cached, k_weight_ptr, q_weight_ptr), target, cached
 
 
 @triton.jit(do_not_specialize=("num_tokens", "num_pages"))
@@ -83,8 +75,8 @@ def m3_produce(
         weight_ptr, target_ptr, cached = _route(main, head, token, slot, HEADS, KV_HEADS)
         if index is not None:
             routed = _route(index, head - MAIN_HEADS, token, slot, KV_HEADS, 1)
-            weight_ptr = _either(head < MAIN_HEADS, weight_ptr, routed[0])
-            target_ptr = _either(head < MAIN_HEADS, target_ptr, routed[1])
+            weight_ptr = either(head < MAIN_HEADS, weight_ptr, routed[0])
+            target_ptr = either(head < MAIN_HEADS, target_ptr, routed[1])
             cached = tl.where(head < MAIN_HEADS, cached, routed[2])
     else:
         weight_ptr, target_ptr, cached = _route(index, head, token, slot, KV_HEADS, 1)

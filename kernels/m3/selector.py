@@ -15,7 +15,7 @@ import torch
 import triton
 import triton.language as tl
 
-from profile_run.kernels.bits import keep_lowest, low_bits, lowest_bit, pack_bits, popcount
+from profile_run.kernels.bits import keep_lowest, low_bits, lowest_bit, pack_bits, popcount, sort_keys
 from profile_run.kernels.checks import FLOAT32, INT32, check_range, check_tensor
 from profile_run.kernels.m3.config import TOPK
 from profile_run.kernels.m3.top16 import CHUNK, merge_chunks, merge_lanes, stack_chunk, top_chunk
@@ -79,11 +79,6 @@ def _load_bits(rows, first, SPAN: tl.constexpr, HAS_INIT: tl.constexpr):
 
 
 @triton.jit
-def _to_keys(bits):
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
-
-
-@triton.jit
 def _compare(keys, threshold, count, may_drop):
     """Bit masks of the blocks above the threshold, of those among the first `count` at it, and of those at −inf."""
     above = pack_bits(keys > threshold[:, None])
@@ -140,9 +135,9 @@ def m3_select_general(
     # Both loops load a step ahead, so that memory latency hides behind the arithmetic.
     opening = _load_bits(rows, lane * CHUNK, CHUNK, HAS_INIT)
     ahead = _load_bits(rows, lane * CHUNK + step, CHUNK, HAS_INIT)
-    best = top_chunk(_to_keys(opening))
+    best = top_chunk(sort_keys(opening))
     for start in range(step, longest, step):
-        keys = _to_keys(ahead)
+        keys = sort_keys(ahead)
         ahead = _load_bits(rows, lane * CHUNK + start + step, CHUNK, HAS_INIT)
         best = merge_chunks(best, top_chunk(keys))
     best = merge_lanes(best, lane_bits)
@@ -156,7 +151,7 @@ def m3_select_general(
     ahead = opening
     for start in range(0, longest, step):
         first = lane * CHUNK + start
-        keys = _to_keys(ahead)
+        keys = sort_keys(ahead)
         ahead = _load_bits(rows, first + step, CHUNK, HAS_INIT)
         above, tied, dropped = _compare(keys, threshold, count - first, may_drop)
         earlier_ties, ties = _sum_lanes(popcount(tied), lane_bits)
@@ -176,7 +171,7 @@ def m3_select_general(
 def _select_in_registers(rows, WIDTH: tl.constexpr, HAS_INIT: tl.constexpr):
     """The ids selected among the first `WIDTH` blocks, as a chunk. Masks cover 64 blocks, so 128 take two."""
     count = rows[2]
-    keys = _to_keys(_load_bits(rows, tl.zeros_like(count), WIDTH, HAS_INIT))
+    keys = sort_keys(_load_bits(rows, tl.zeros_like(count), WIDTH, HAS_INIT))
     threshold = top_chunk(keys)[CHUNK - 1]
     may_drop = tl.min(threshold) <= _MINUS_INFINITY_KEY
     if WIDTH == 128:

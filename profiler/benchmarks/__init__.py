@@ -13,10 +13,11 @@ from typing import Any
 import torch
 
 from profile_run.analysis.errors import InputError
+from profile_run.analysis.evidence import Ceilings
 from profile_run.analysis.tables import Column, Table
 from profile_run.profiler.benchmarks import attention, k3, m3_layer, m3_planning
 from profile_run.profiler.benchmarks.case import Case, time_us
-from profile_run.profiler.benchmarks.ceilings import Ceilings, measure_ceilings
+from profile_run.profiler.benchmarks.ceilings import floor_us, measure_ceilings
 from profile_run.profiler.gpu import describe_gpu
 
 CASES = {case.name: case for family in (m3_planning, m3_layer, attention, k3) for case in family.CASES}
@@ -101,4 +102,4 @@ def _time_case(case: Case, ceilings: Ceilings, target: dict[str, str]) -> Timing
     live = {name: time_us(call, case.flush_cache) for name, call in trial.peers.items()}
     recorded = {target["peer"]: float(target["h200_us"])} if target and target["peer"] not in live else {}
     must, goal = (float(target[name]) if target.get(name) else None for name in ("must", "goal"))
-    return Timing(case.name, us, ceilings.floor_us(trial), recorded | live, list(recorded), must, goal)
+    return Timing(case.name, us, floor_us(trial, ceilings), recorded | live, list(recorded), must, goal)

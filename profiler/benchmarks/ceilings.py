@@ -1,23 +1,16 @@
 """What this card can do, measured with PyTorch's copy and its matrix products on random data."""
 
-from dataclasses import dataclass
-
 import torch
 
+from profile_run.analysis.evidence import Ceilings
 from profile_run.profiler.benchmarks.case import Call, Trial, time_us
 
 _SIDE = 8192
 
 
-@dataclass(frozen=True)
-class Ceilings:
-    bandwidth_tb_s: float
-    bf16_tflop_s: float
-    fp8_tflop_s: float
-
-    def floor_us(self, trial: Trial) -> float:
-        arithmetic = trial.bf16_flops / self.bf16_tflop_s + trial.fp8_flops / self.fp8_tflop_s
-        return max(trial.bytes / self.bandwidth_tb_s, arithmetic) / 1e6
+def floor_us(trial: Trial, ceilings: Ceilings) -> float:
+    arithmetic = trial.bf16_flops / ceilings.bf16_tflop_s + trial.fp8_flops / ceilings.fp8_tflop_s
+    return max(trial.bytes / ceilings.bandwidth_tb_s, arithmetic) / 1e6
 
 
 def measure_ceilings() -> Ceilings:
