@@ -54,7 +54,7 @@ def _time_variants(
         timed.append({phase: time_step(run, paces[phase]) for phase, run in runners.items()})
     common = {
         "ceilings": asdict(measure_ceilings()),
-        "costs": {phase: {key: asdict(cost) for key, cost in step.costs.items()} for phase, step in steps.items()},
+        "costs": {phase: {key: asdict(cost) for key, cost in step.costs().items()} for phase, step in steps.items()},
     }
     variants = [each | common | {"untraced_ms": ms} for each, ms in zip(metadata, timed, strict=True)]
     return {"variants": variants, "paces": paces}

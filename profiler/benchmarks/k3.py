@@ -12,6 +12,7 @@ from profile_run.kernels.k3.mxfp4 import dequantize
 from profile_run.kernels.kda import chunked_recurrence, commit_drafts, fused_step, make_batch, output_norm_, short_conv
 from profile_run.kernels.kda.projections import InputProjections
 from profile_run.profiler.benchmarks.case import Call, Case, Trial
+from profile_run.profiler.workloads.k3_costs import attn_res_cost, experts_cost, fp8_linear_cost, kda_costs
 from profile_run.profiler.workloads.k3_inputs import (
     normal,
     random_mixer,
@@ -30,11 +31,12 @@ def _prefill(lengths: Sequence[int], heads: int, lower_bound: float | None = -5.
     conv_weight, decay, _ = random_mixer(heads, DIM, lower_bound, "cuda")
     pools = random_pools(len(lengths), heads, DIM, "cuda")
     batch = make_batch(lengths, range(len(lengths)), [True] * len(lengths), "cuda")
+    costs = kda_costs(sum(lengths), len(lengths), heads, DIM)
     if conv:
-        return Trial(partial(short_conv, q, k, v, conv_weight, pools.conv, *batch[:2]), bytes=6 * q.nbytes)
+        return Trial(partial(short_conv, q, k, v, conv_weight, pools.conv, *batch[:2]), **vars(costs["conv"]))
     q, k, v, f = (each.contiguous() for each in (q, k, v, f))  # as the convolution and `f_b` leave them
     run = partial(chunked_recurrence, q, k, v, f, beta, decay, pools.recurrent, *batch[:2])
-    return Trial(run, bytes=5 * q.nbytes + 2 * pools.recurrent.nbytes)
+    return Trial(run, **vars(costs["recurrence"]))
 
 
 def _step(requests: int, rows: int, heads: int) -> Trial:
@@ -45,7 +47,7 @@ def _step(requests: int, rows: int, heads: int) -> Trial:
     if rows > 1:
         pools.accept(generating.slots, generating.slots % rows)
     run = partial(fused_step, projected, *random_mixer(heads, DIM, -5.0, "cuda"), pools, generating)
-    return Trial(run, bytes=2 * pools.recurrent.nbytes + 6 * projected.q.nbytes)
+    return Trial(run, **vars(kda_costs(requests * rows, requests, heads, DIM)["fused_step"]))
 
 
 def _commit(requests: int, heads: int) -> Trial:
@@ -57,7 +59,8 @@ def _commit(requests: int, heads: int) -> Trial:
 
 def _output_norm(tokens: int, heads: int) -> Trial:
     o, gate = _normal(2, tokens, heads * DIM)
-    return Trial(partial(output_norm_, o, gate, random_mixer(heads, DIM, None, "cuda")[2]), bytes=3 * o.nbytes)
+    run = partial(output_norm_, o, gate, random_mixer(heads, DIM, None, "cuda")[2])
+    return Trial(run, **vars(kda_costs(tokens, 1, heads, DIM)["output_norm"]))
 
 
 def _projections(tokens: int, heads: int = 12) -> Trial:
@@ -79,7 +82,7 @@ def _attn_res(tokens: int, snapshots: int) -> Trial:
 
         peers["fla"] = partial(fused_attnres, query, rows.unbind(), key_weight, norm_weight, 1e-5)
     run = partial(attention_residual, rows[-1], rows[:-1], key_weight, query, 1e-5, norm_weight=norm_weight)
-    return Trial(run, bytes=rows.nbytes + rows[0].nbytes, peers=peers)
+    return Trial(run, **vars(attn_res_cost(tokens, HIDDEN, snapshots)), peers=peers)
 
 
 def _router(tokens: int) -> Trial:
@@ -111,11 +114,9 @@ def _experts(tokens: int, mxfp4: bool, local: int = 112, inner: int = 3072) -> T
     def grouped_mm() -> torch.Tensor:
         return torch._grouped_mm(gated_activation(torch._grouped_mm(rows, first.mT, ends), activation), second.mT, ends)
 
-    expert_bytes = sum(tensor[0].nbytes for tensor in (*gate_up, *down) if tensor is not None)
     return Trial(
         partial(routed_experts, x, routing, gate_up, down, activation, num_experts=total),
-        bytes=int(counts.count_nonzero()) * expert_bytes + 2 * x.nbytes,
-        bf16_flops=6 * len(rows) * width * inner,
+        **vars(experts_cost(tokens, counts, gate_up, down)),
         peers={"torch._grouped_mm": grouped_mm},
     )
 
@@ -123,7 +124,7 @@ def _experts(tokens: int, mxfp4: bool, local: int = 112, inner: int = 3072) -> T
 def _fp8(tokens: int, heads: int = 12) -> Trial:
     x, weight = _normal(tokens, HIDDEN), _normal(4 * heads * DIM, HIDDEN)
     peers = {"cuBLAS in BF16": lambda: x @ weight.T}
-    return Trial(partial(Fp8Linear(weight), x), weight.numel(), fp8_flops=2 * tokens * weight.numel(), peers=peers)
+    return Trial(partial(Fp8Linear(weight), x), **vars(fp8_linear_cost(tokens, *weight.shape)), peers=peers)
 
 
 CASES = [

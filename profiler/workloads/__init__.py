@@ -7,7 +7,7 @@ serve any mix of requests also has `stack(shape, device) -> Stack`.
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,9 @@ class Cost:
     bf16_flops: int = 0
     fp8_flops: int = 0
 
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.bytes + other.bytes, self.bf16_flops + other.bf16_flops, self.fp8_flops + other.fp8_flops)
+
     def times(self, count: int) -> "Cost":
         return Cost(self.bytes * count, self.bf16_flops * count, self.fp8_flops * count)
 
@@ -37,7 +40,7 @@ class Step:
 
     run: Callable[[Switches], Results]
     graph: bool  # replayed as a CUDA graph, as an engine would
-    costs: Mapping[str, Cost] = field(default_factory=dict)  # by stage name, over all the layers of the step
+    costs: Callable[[], Mapping[str, Cost]] = dict  # by stage name, over all the layers; known once it has run
     reset: Callable[[], None] = lambda: None  # undoes what a run did to a recurrent state
 
 
@@ -67,4 +70,4 @@ class Stack:
                 tensor.copy_(getattr(fresh, each.name))
 
     def step(self, requests: Sequence[Request], *, graph: bool = False) -> Step:
-        return Step(functools.partial(self.forward, self.prepare(requests)), graph, self.costs(requests))
+        return Step(functools.partial(self.forward, self.prepare(requests)), graph, lambda: self.costs(requests))

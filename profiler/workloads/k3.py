@@ -15,7 +15,8 @@ from profile_run.kernels.k3.moe import Router
 from profile_run.kernels.kda import Pools
 from profile_run.kernels.stage import stage
 from profile_run.profiler.catalog import Shape
-from profile_run.profiler.workloads import Device, Request, Results, Stack, Step, Switches
+from profile_run.profiler.workloads import Cost, Device, Request, Results, Stack, Step, Switches
+from profile_run.profiler.workloads.k3_costs import k3_costs
 
 DRAFTS = 2
 
@@ -41,6 +42,11 @@ class _Runner:
         twin = copy.deepcopy(self.model, {id(tensor): tensor for tensor in self.model.parameters()})
         twin.use_fp8_weights()
         return twin
+
+    @property
+    def costed_model(self) -> KimiModel:
+        """The FP8 twin, if a step has made it, has the same kernels and one more."""
+        return self._fp8_model if "_fp8_model" in vars(self) else self.model
 
     def random_caches(self, num_slots: int, max_length: int, max_drafts: int = 0) -> list[Cache]:
         caches = self.model.allocate_caches(num_slots, max_length, max_drafts=max_drafts)
@@ -91,40 +97,45 @@ def build(shape: Shape, device: Device) -> dict[str, Step]:
     runner = _Runner(shape, device)
     pin_routing = _pin_routing(runner.model)
 
-    def step(phase: str, batch: KimiBatch, max_drafts: int = 0) -> Step:
+    def step(batch: KimiBatch, max_drafts: int = 0) -> Step:
         caches = runner.random_caches(batch.num_slots, batch.max_length, max_drafts)
         pools = [cache for cache in caches if isinstance(cache, Pools)]
         if max_drafts:
             runner.model.accept(caches, batch, batch.kda.generating.slots % (max_drafts + 1))
         saved = [(tensor, tensor.clone()) for cache in pools for tensor in cache.tensors()]
+        routings: dict[str, Routing] = {}
         states = {f"state {number}": cache.recurrent for number, cache in enumerate(pools)}
 
         def run(switches: Switches) -> Results:
-            pin_routing(phase)
+            pin_routing(routings)
             return runner.run(caches, batch, slice(-1 if batch.prefill else 0, None), switches) | states
+
+        def costs() -> dict[str, Cost]:
+            return k3_costs(
+                runner.costed_model, routings, len(batch.positions), batch.num_slots, prefill=bool(batch.prefill)
+            )
 
         def reset() -> None:
             for tensor, first in saved:
                 tensor.copy_(first)
 
-        return Step(run, graph=not batch.prefill, reset=reset)
+        return Step(run, graph=not batch.prefill, costs=costs, reset=reset)
 
     generating = range(shape.batch), [shape.context - 1] * shape.batch, device
     return {
-        "prefill": step("prefill", make_kimi_batch([shape.tokens], [0], [0], device)),
-        "decode": step("decode", make_kimi_batch([], *generating)),
-        "verify": step("verify", make_kimi_batch([], *generating, rows=1 + DRAFTS), DRAFTS),
+        "prefill": step(make_kimi_batch([shape.tokens], [0], [0], device)),
+        "decode": step(make_kimi_batch([], *generating)),
+        "verify": step(make_kimi_batch([], *generating, rows=1 + DRAFTS), DRAFTS),
     }
 
 
-def _pin_routing(model: KimiModel) -> Callable[[str], None]:
-    """Let every router run, but keep to its first choices in each phase. Returns the function that names the phase.
+def _pin_routing(model: KimiModel) -> Callable[[dict[str, Routing]], None]:
+    """Let every router run, but keep to its first choices in each phase. Returns the function that says where they are.
 
     One changed bit can swap two experts that nearly tie. That is no fault of a fusion, but it would hide one.
     """
-    first: dict[tuple[str, str], Routing] = {}
-    phase = [""]
+    first: list[dict[str, Routing]] = [{}]
     for path, module in model.named_modules():
         if isinstance(module, Router):
-            module.register_forward_hook(lambda _, __, routing, path=path: first.setdefault((phase[0], path), routing))
-    return functools.partial(phase.__setitem__, 0)
+            module.register_forward_hook(lambda _, __, routing, path=path: first[0].setdefault(path, routing))
+    return functools.partial(first.__setitem__, 0)

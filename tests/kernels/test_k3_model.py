@@ -1,6 +1,7 @@
 import json
 import re
 import sys
+from collections import Counter
 from dataclasses import FrozenInstanceError, replace
 from functools import partial
 from pathlib import Path
@@ -22,9 +23,11 @@ from profile_run.kernels.k3 import (
     KimiConfig,
     KimiModel,
     Rank,
+    attention_residual,
     checkpoint,
     load_model,
     make_kimi_batch,
+    routed_experts,
 )
 from profile_run.kernels.k3.checkpoint_keys import trunk_views
 from profile_run.profiler.catalog import FUSIONS, WORKLOADS
@@ -247,6 +250,39 @@ def test_the_workload_runs_a_checkpoint_with_each_fusion(device, folder):
         k3.build(replace(shape, layers=4), device)
     with pytest.raises(InputError, match="the m3 workload takes no checkpoint"):
         WORKLOADS["m3"].shape(checkpoint=str(folder))
+
+
+def test_the_workload_costs_what_its_kernels_are_given(device, folder, monkeypatch):
+    given = Counter()
+
+    def mix(running, snapshots, *weights, update, norm_weight):
+        given["attn_res"] += snapshots.nbytes + 2 * running.nbytes + (0 if update is None else 2 * update.nbytes)
+        return attention_residual(running, snapshots, *weights, update=update, norm_weight=norm_weight)
+
+    def experts(x, routing, gate_up, down, *rest, first_expert, **options):
+        chosen = [each for each in (routing.experts.flatten() - first_expert).tolist() if 0 <= each < len(down.values)]
+        weights = sum(tensor[expert].nbytes for tensor in (*gate_up, *down) for expert in set(chosen))
+        given["experts"] += weights + 2 * x.nbytes
+        given["flops"] += len(chosen) * 2 * 2 * (gate_up.values[0].numel() + down.values[0].numel())  # two to a byte
+        return routed_experts(x, routing, gate_up, down, *rest, first_expert=first_expert, **options)
+
+    monkeypatch.setattr("profile_run.kernels.k3.model.attention_residual", mix)
+    monkeypatch.setattr("profile_run.kernels.k3.moe.routed_experts", experts)
+    shape = WORKLOADS["k3"].shape(tokens=2, batch=1, context=3, layers=3, tp=2, checkpoint=str(folder))
+    for phase, step in k3.build(shape, device).items():
+        given.clear()
+        step.run({"fp8_weights": phase == "verify"})
+        costs = step.costs()
+        assert (costs["attn_res"].bytes, costs["experts"].bytes) == (given["attn_res"], given["experts"])
+        assert costs["experts"].bf16_flops == given["flops"] > 0
+        assert (
+            set(costs) - {"attn_res", "choose_experts", "experts"}
+            == {
+                "prefill": {"conv", "recurrence", "output_norm"},
+                "decode": {"fused_step"},
+                "verify": {"fused_step", "fp8_linear"},
+            }[phase]
+        )
 
 
 def test_a_refreshed_decode_continues_a_chunked_prompt(device, folder):

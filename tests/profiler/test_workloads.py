@@ -24,7 +24,7 @@ def test_every_fusion_off_gives_the_same_results(small, device):
     before = {fusion.switch: False for fusion in fusions}
     assert check_parity(steps, before, {}, max(fusion.tolerance for fusion in fusions))["results"] >= len(steps)
     assert [phase for phase, step in steps.items() if step.graph] == ["decode"]
-    assert all(step.costs["qkv_proj"].bf16_flops > 0 for step in steps.values())
+    assert all(step.costs()["qkv_proj"].bf16_flops > 0 for step in steps.values())
 
 
 def test_refreshed_inputs_act_like_new_ones(small, device):
