@@ -1,7 +1,7 @@
 """How one phase changed, per step: the whole step, every stage and every kind."""
 
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .breakdown import Phase, Tally, kind_union, stage_union
 from .rules import StagePath
 from .verdicts import Judgement, Sample, clock_drift, judge
-from .wording import milliseconds, signed_percent
+from .wording import distinct_name, milliseconds, signed_percent
 
 TIME_VERDICTS = frozenset({"faster", "slower", "same"})
 PRESENCE_VERDICTS = frozenset({"added", "removed"})
@@ -108,11 +108,7 @@ class PhaseChange:
             for path in moved
             if path not in ancestors and not any(path[: length + 1] in replaced for length in range(len(path)))
         ]
-        namesakes = Counter(path[-1] for path in innermost)
-        found += [
-            Finding(" / ".join(path[-2:]) if namesakes[path[-1]] > 1 else path[-1], self.stages[path])
-            for path in innermost
-        ]
+        found += [Finding(distinct_name(path, innermost), self.stages[path]) for path in innermost]
         return sorted(found, key=lambda finding: -abs(finding.change.change_ms))
 
 

@@ -1,4 +1,6 @@
-"""Numbers and counts as they appear in sentences and tables."""
+"""Numbers, counts and names as they appear in sentences and tables."""
+
+from .rules import StagePath
 
 
 def counted(count: float, noun: str, plural: str | None = None) -> str:
@@ -22,3 +24,12 @@ def milliseconds_format(largest: float) -> str:
 
 def signed_percent(value: float) -> str:
     return "0.0%" if abs(value) < 0.05 else f"{value:+,.1f}%".replace("-", "−")
+
+
+def distinct_name(path: StagePath, paths: list[StagePath]) -> str:
+    """Its last name, after the nearest parent that tells it from the others of that name."""
+    namesakes = [other for other in paths if other[-1] == path[-1] and other != path]
+    for length in range(2, len(path) + 1) if namesakes else ():
+        if all(other[-length:] != path[-length:] for other in namesakes):
+            return f"{path[-length]} / {path[-1]}"
+    return path[-1]

@@ -15,7 +15,7 @@ from profile_run.analysis.labels import OUTSIDE_STEPS
 from profile_run.analysis.model import NEVER
 from profile_run.analysis.one_step import OneStep
 from profile_run.analysis.rules import StagePath
-from profile_run.analysis.wording import counted
+from profile_run.analysis.wording import counted, distinct_name
 
 MOST_PANELS = 3
 MOST_ROWS = 10  # bars in a panel, and lanes in a timeline
@@ -222,7 +222,7 @@ def lay_out(steps: Mapping[str, OneStep], stages: Mapping[StagePath, Entry], mos
     present = {step.paths[path] for step in steps.values() for path in np.flatnonzero(np.bincount(step.records.path))}
     if len(present) > 1:
         shown = list(most_interesting({path: stages[path] for path in stages if path in present}, MOST_ROWS))
-        names = [_distinct_name(path, shown) for path in shown] + [OTHER_LANE] * (len(present) > len(shown))
+        names = [distinct_name(path, shown) for path in shown] + [OTHER_LANE] * (len(present) > len(shown))
         lanes = [_lanes(step.paths, shown)[step.records.path] for step in steps.values()]
     else:
         kinds = {int(kind) for step in steps.values() for kind in np.flatnonzero(np.bincount(step.records.kind))}
@@ -236,15 +236,6 @@ def _lanes(keys: Sequence[Hashable], shown: Sequence[Hashable]) -> Array:
     """Each key's place among those shown. All the others share the place after the last."""
     places = {key: place for place, key in enumerate(shown)}
     return np.array([places.get(key, len(shown)) for key in keys], np.int8)
-
-
-def _distinct_name(path: StagePath, paths: list[StagePath]) -> str:
-    """Its last name, after the nearest parent that tells it from the others of that name."""
-    namesakes = [other for other in paths if other[-1] == path[-1] and other != path]
-    for length in range(2, len(path) + 1) if namesakes else ():
-        if all(other[-length:] != path[-length:] for other in namesakes):
-            return f"{path[-length]} / {path[-1]}"
-    return path[-1]
 
 
 def _spans(step: OneStep, lane: Array, most: int) -> Spans:

@@ -161,6 +161,14 @@ def test_stages_of_one_name_are_told_apart_in_the_headline(tmp_path):
     ]
 
 
+def test_namesakes_are_told_apart_by_the_nearest_parent_that_differs(tmp_path):
+    stays = {(name,): [50] for name in "abcdefgh"}
+    before = write_run(tmp_path / "a.db", {("text", "mlp", "norm"): [90], ("image", "mlp", "norm"): [40], **stays})
+    after = write_run(tmp_path / "b.db", {("text", "mlp", "norm"): [30], ("image", "mlp", "norm"): [20], **stays})
+    found = compare(before, after).changes["prefill"].findings()
+    assert [each.name for each in found] == ["text / norm", "image / norm"]
+
+
 def test_a_stage_is_set_against_the_ceilings(capture):
     saved = {
         "ceilings": {"bandwidth_tb_s": 4, "bf16_tflop_s": 800, "fp8_tflop_s": 1600},
