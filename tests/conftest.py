@@ -6,6 +6,7 @@ import signal
 # Set before NumPy and torch load: their threads only get in the way of the interpreter's small arrays.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+import memcheck
 import pytest
 import torch
 
@@ -24,6 +25,15 @@ from profile_run.kernels.operator import recipe_for  # noqa: E402
 
 operator_guard.install()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, and some tests send it
+
+
+def pytest_addoption(parser):
+    parser.addoption("--memcheck", action="store_true", help="let compute-sanitizer see each tensor's bounds")
+
+
+def pytest_configure(config):
+    if config.getoption("--memcheck"):
+        memcheck.install()
 
 
 def pytest_collection_modifyitems(items):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import memcheck
 import pytest
 import torch
 
@@ -36,6 +37,8 @@ def captured(function):
 
 def gpu_work(function):
     """The names of the kernels and copies that the function launches."""
+    if memcheck.installed:
+        pytest.skip("the profiler cannot attach beside compute-sanitizer")
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         function()
