@@ -27,6 +27,7 @@ class Record(msgspec.Struct, tag=True):
 
     variant: Variant
     paces: dict[str, Pace]  # by phase
+    rehearsed: list[Variant] = []  # run first, so that all sides start with the same memory and loaded kernels
 
 
 class Serve(msgspec.Struct, tag=True):

@@ -17,9 +17,9 @@ WARM_UP_STEPS = 2
 Runner = Callable[[], object]
 
 
-def warm_up(steps: Mapping[str, Step], switches: Switches) -> None:
+def warm_up(steps: Mapping[str, Step], switches: Switches, times: int = WARM_UP_STEPS) -> None:
     for step in steps.values():
-        for _ in range(WARM_UP_STEPS):
+        for _ in range(times):
             step.run(switches)
     torch.cuda.synchronize()
 

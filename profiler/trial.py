@@ -46,7 +46,10 @@ class Trial:
             check = self._check(checker, workers, timed=tool is not None)
             devices = _free_devices(check["twin_cards"])[: self._repeats]
             turns = interleave(len(self.variants), self._repeats, len(devices))
-            tasks = [Serve(v, how) if isinstance(how, Pattern) else Record(v, check["paces"]) for v in self.variants]
+            tasks = [
+                Serve(variant, how) if isinstance(how, Pattern) else Record(variant, check["paces"], self.variants)
+                for variant in self.variants
+            ]
             sizes = {name: size for name, size in asdict(self._shape).items() if name != "steps"}
 
             def announce(number: int) -> None:

@@ -49,6 +49,8 @@ def _prepare_task(workload: ModuleType, job: Job, until_dismissed: ExitStack) ->
         return prepare_check(partial(workload.build, job.shape, "cuda"), task, job.shape.steps)
     if isinstance(task, Record):
         steps = workload.build(job.shape, "cuda")
+        for variant in task.rehearsed:
+            warm_up(steps, variant.switches, 1)
         warm_up(steps, task.variant.switches)
         until_dismissed.enter_context(recording())
         runners = step_runners(steps, task.variant.switches)

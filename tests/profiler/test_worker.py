@@ -59,6 +59,19 @@ def test_a_recording_rests_after_each_step_and_keeps_its_graphs_inputs(events):
     assert events == ["prefill", 0.5] * 2 + ["replay", 0.1] * 3
 
 
+def test_both_sides_start_by_running_every_variant(events):
+    def runs_of(variant):
+        log = []
+        step = Step(lambda switches: log.append(switches["fused"]), graph=False)
+        logging = types.SimpleNamespace(build=lambda shape, device: {"prefill": step})
+        with worker.prepare(logging, Job(SHAPE, Record(variant, {"prefill": Pace(1, 0)}, [BEFORE, AFTER]))) as measure:
+            measure()
+        return log
+
+    assert runs_of(BEFORE) == [False, True, False, False, False]
+    assert runs_of(AFTER) == [False, True, True, True, True]
+
+
 def test_a_check_settles_the_room_and_the_pace(events):
     with worker.prepare(workload(events, []), Job(SHAPE, Check([BEFORE, AFTER], {"fusion": 0}, True))) as measure:
         reply = msgspec.json.decode(msgspec.json.encode(measure()))
