@@ -4,6 +4,7 @@ A tile never spans two requests. Request `s` owns the tiles from `first_row(s) /
 first, so it has at least one, and at most one of them is empty.
 """
 
+import torch
 import triton
 import triton.language as tl
 
@@ -15,6 +16,13 @@ def cdiv(dividend: int, divisor: int) -> int:
 
 def next_power_of_2(value: int) -> int:
     return 1 << (value - 1).bit_length()
+
+
+def locate_tokens(cu_seqlens: torch.Tensor, seq_lens: torch.Tensor, num_tokens: int) -> tuple[torch.Tensor, ...]:
+    """Each new token's request and its position there, as int32. `seq_lens` includes the new tokens."""
+    token = torch.arange(num_tokens, dtype=torch.int32, device=cu_seqlens.device)
+    request = torch.searchsorted(cu_seqlens[1:], token, right=True, out_int32=True)
+    return request, token + (seq_lens - cu_seqlens[1:])[request]
 
 
 def count_tiles(num_rows: int, num_requests: int, tile: int) -> int:

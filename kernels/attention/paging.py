@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from profile_run.kernels.attention.softmax import LOG2_E
+from profile_run.kernels.constants import LOG2_E
 from profile_run.kernels.ragged import locate_tile
 
 VARYING = ("num_requests", "num_splits", "stride_table")

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 from profile_run.kernels.attention.paging import VARYING, hide_keys, locate_keys, locate_rows, score_scale
-from profile_run.kernels.attention.softmax import LOG2_E, softmax_step, store_rows
+from profile_run.kernels.attention.softmax import softmax_step, store_rows
+from profile_run.kernels.constants import LOG2_E
 
 
 class Biases(NamedTuple):

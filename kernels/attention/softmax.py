@@ -9,8 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-LOG2_E = tl.constexpr(1.4426950408889634)
-FP8_MAX = tl.constexpr(448.0)
+from profile_run.kernels.constants import FP8_MAX, LOG2_E
 
 
 class Destination(NamedTuple):

@@ -9,10 +9,10 @@ from profile_run.kernels.attention.paging import Pages, Queries
 from profile_run.kernels.attention.portable import Biases
 from profile_run.kernels.attention.softmax import Destination
 from profile_run.kernels.checks import FLOAT32, INT32, check_range, check_tensor
+from profile_run.kernels.constants import FP8
 from profile_run.kernels.operator import operator, tracing
 
-_FP8 = torch.float8_e4m3fn
-_DTYPES = (torch.bfloat16, torch.float16, _FP8)
+_DTYPES = (torch.bfloat16, torch.float16, FP8)
 _BIAS_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -62,7 +62,7 @@ def unified_attention(
     check_tensor("q", q, ("tokens", "heads", "head_dim"), _DTYPES, dense_axes=1)
     num_tokens, num_heads, head_dim = q.shape
     check_range("head_dim", head_dim, 1, 256)
-    check_tensor("k", k, ("pages", "page_size", "kv_heads", head_dim), (_FP8,) if q.dtype == _FP8 else (q.dtype, _FP8))
+    check_tensor("k", k, ("pages", "page_size", "kv_heads", head_dim), (FP8,) if q.dtype == FP8 else (q.dtype, FP8))
     check_tensor("v", v, k.shape, (k.dtype,))
     check_tensor("out", out, q.shape, _DTYPES, dense_axes=1)
     if 0 in k.shape[1:] or num_heads % k.shape[2]:

@@ -16,7 +16,8 @@ exp(G_i - M) exp(M - G_j). No token is more than 8 from there, so a floor on eac
 import triton
 import triton.language as tl
 
-from profile_run.kernels.kda.gates import BY_REQUEST, LOG2_E, inverse_length, log2_decay, sigmoid
+from profile_run.kernels.constants import LOG2_E
+from profile_run.kernels.kda.gates import BY_REQUEST, inverse_length, log2_decay, sigmoid
 from profile_run.kernels.ragged import locate_tile
 
 CHUNK = tl.constexpr(32)

@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 
 from profile_run.kernels.checks import BF16, FLOAT32, check_tensor
+from profile_run.kernels.constants import LOG2_E
 
 HEAD_DIMS = (64, 128)
 L2_EPS = 1e-6
 
-LOG2_E = tl.constexpr(math.log2(math.e))
 _L2_EPS = tl.constexpr(L2_EPS)
 
 

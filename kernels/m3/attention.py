@@ -15,10 +15,11 @@ import torch
 from profile_run.kernels.attention.launch import Call, launch_tiles, precision_of
 from profile_run.kernels.attention.merge import allocate_partials, merge_partials, merge_tile
 from profile_run.kernels.attention.paging import Pages, Queries
-from profile_run.kernels.attention.softmax import LOG2_E, Destination
+from profile_run.kernels.attention.softmax import Destination
 from profile_run.kernels.attention.tiles import choose_tiles
 from profile_run.kernels.card import Card
 from profile_run.kernels.checks import INT32, check_range, check_tensor, is_aligned
+from profile_run.kernels.constants import LOG2_E
 from profile_run.kernels.m3.attention_hopper import m3_attention_by_block_hopper, m3_attention_by_token_hopper
 from profile_run.kernels.m3.attention_portable import m3_attention_by_block, m3_attention_by_token
 from profile_run.kernels.m3.batch import Batch

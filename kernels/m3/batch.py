@@ -9,7 +9,7 @@ import torch
 
 from profile_run.kernels.checks import INT32, check_tensor
 from profile_run.kernels.m3.config import BLOCK_SIZE
-from profile_run.kernels.ragged import cdiv
+from profile_run.kernels.ragged import cdiv, locate_tokens
 
 Phase = Literal["prefill", "mixed", "decode"]
 MAX_DECODE_TOKENS = 32  # a request with context and at most this many new tokens is generating, drafts included
@@ -53,9 +53,7 @@ def make_batch(query_lens: Sequence[int], seq_lens: Sequence[int], block_table: 
     blocks = [cdiv(length, BLOCK_SIZE) for length in seq_lens]
     cu_seqlens_q = on_device([0, *itertools.accumulate(query_lens)])
     lengths = on_device(seq_lens)
-    token = torch.arange(sum(query_lens), dtype=torch.int32, device=device)
-    request = torch.searchsorted(cu_seqlens_q[1:], token, right=True, out_int32=True)
-    positions = token + (lengths - cu_seqlens_q[1:])[request]
+    request, positions = locate_tokens(cu_seqlens_q, lengths, sum(query_lens))
     return Batch(
         phase="mixed" if len(generating) == 2 else "decode" if True in generating else "prefill",
         max_blocks=max(blocks, default=0),

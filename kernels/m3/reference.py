@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from profile_run.kernels.constants import FP8_MAX
 from profile_run.kernels.m3.batch import Batch
 from profile_run.kernels.m3.config import BLOCK_SIZE, HEAD_DIM, TOPK
 from profile_run.kernels.m3.k2q import K2Q
@@ -29,7 +30,7 @@ def produce_reference(
     cos, sin = cos_sin[positions, :, None].unbind(1)
 
     def convert(x: torch.Tensor) -> torch.Tensor:
-        return (x.clamp(-448, 448) if kv_cache.element_size() == 1 else x).to(kv_cache.dtype)
+        return (x.clamp(-FP8_MAX.value, FP8_MAX.value) if kv_cache.element_size() == 1 else x).to(kv_cache.dtype)
 
     def transform(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         y = x * (torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * (1 + weight.float()))

@@ -5,12 +5,13 @@ from functools import partial
 
 import torch
 
+from profile_run.kernels.constants import FP8
 from profile_run.kernels.m3 import M3Config, plan_from, produce, sparse_attention
 from profile_run.profiler.benchmarks.case import Case, Trial
 from profile_run.profiler.workloads.m3_costs import m3_costs
 from profile_run.profiler.workloads.m3_inputs import attention_inputs, producer_arguments, shuffled_batch
 
-FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
+BF16 = torch.bfloat16
 
 
 def _producer(tokens: int, tp: int = 1) -> Trial:

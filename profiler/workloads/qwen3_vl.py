@@ -12,6 +12,8 @@ import torch
 from torch.nn.functional import linear
 
 from profile_run.kernels.attention import unified_attention
+from profile_run.kernels.constants import FP8
+from profile_run.kernels.ragged import locate_tokens
 from profile_run.kernels.stage import stage
 from profile_run.profiler.catalog import Shape
 from profile_run.profiler.workloads import Cost, Device, Request, Results, Stack, Step, Switches
@@ -20,7 +22,6 @@ from profile_run.profiler.workloads.costs import gemm_cost
 from profile_run.profiler.workloads.paged import DISTINCT_LAYERS, page_pool, random_values, unzip
 
 HIDDEN_SIZE, HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE = 4096, 64, 4, 128, 16
-FP8 = torch.float8_e4m3fn
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,7 @@ def stack(shape: Shape, device: Device) -> Stack:
             torch.tensor(values, dtype=torch.int32, device=device)
             for values in ([0, *itertools.accumulate(query_lens)], seq_lens)
         )
-        token = torch.arange(sum(query_lens), dtype=torch.int32, device=device)
-        request = torch.searchsorted(cu_seqlens_q[1:], token, right=True)
-        position = token + (seqused_k - cu_seqlens_q[1:])[request]
+        request, position = locate_tokens(cu_seqlens_q, seqused_k, sum(query_lens))
         table = pages[rows]
         slots = table[request, position // PAGE_SIZE].long() * PAGE_SIZE + position % PAGE_SIZE
         return Inputs(cu_seqlens_q, max(query_lens), seqused_k, max(seq_lens), table, slots)
