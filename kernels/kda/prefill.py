@@ -52,7 +52,7 @@ def chunked_recurrence(
     reads = q.new_empty(num_tokens if cuts.number else 0, width)
     ends = recurrent.new_empty(3 * cuts.number, width, head_dim)
     tensors = out, reads, ends, recurrent, cu_seqlens, requests.slots
-    runs = *tensors, num_requests, num_slots, *cuts, recurrent.stride(0), num_heads
+    runs = *tensors, num_requests, num_slots, cuts.length, recurrent.stride(0), num_heads
     weights = decay.a_log, decay.dt_bias
     if card.gluon and head_dim == 128 and all(map(is_aligned, (q, k, v, f))):
         inputs = q, k, v, f, beta

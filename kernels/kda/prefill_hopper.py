@@ -134,7 +134,6 @@ def kda_prefill_hopper(
     num_requests,
     num_slots,
     length,
-    num_cuts,
     stride_slot,
     HEADS: gl.constexpr,
     LOWER_BOUND: gl.constexpr,
@@ -142,7 +141,7 @@ def kda_prefill_hopper(
     WIDTH: gl.constexpr = HEADS * DIM
     run, head = gl.program_id(0) // HEADS, gl.program_id(0) % HEADS
     lanes = gl.arange(0, 32, _LANES)
-    request, kind, _, start, count, place = locate_run(cu_seqlens_ptr, num_requests, length, num_cuts, run, lanes)
+    request, kind, _, start, count, place = locate_run(cu_seqlens_ptr, num_requests, length, run, lanes)
     if count < 0:
         return
     slot, exists, continues = find_slot(slots_ptr, has_state_ptr, request, num_slots)

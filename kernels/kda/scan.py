@@ -34,7 +34,6 @@ def kda_scan(
     num_requests,
     num_slots,
     length,
-    num_cuts,
     stride_slot,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -42,7 +41,7 @@ def kda_scan(
     WIDTH: tl.constexpr = HEADS * DIM
     run, first_row = tl.program_id(0) // (WIDTH // ROWS), tl.program_id(0) % (WIDTH // ROWS) * ROWS
     request, kind, first_token, start, count, place = locate_run(
-        cu_seqlens_ptr, num_requests, length, num_cuts, run, tl.arange(0, 64)
+        cu_seqlens_ptr, num_requests, length, run, tl.arange(0, 64)
     )
     if count < 0:
         return

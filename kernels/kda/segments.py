@@ -18,8 +18,9 @@ from profile_run.kernels.kda.gates import BY_REQUEST, find_slot
 from profile_run.kernels.ragged import cdiv
 
 FIRST, FROM_ZERO, FROM_IDENTITY = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # the kinds of run
-VARYING = [*BY_REQUEST, "length", "num_cuts"]
+VARYING = [*BY_REQUEST, "length"]
 _MAX_SEGMENTS = 16
+_START = 4  # on an H200 a run takes as long to start as this many chunks
 JOIN_ROWS, _JOIN_TOKENS = tl.constexpr(64), tl.constexpr(64)
 
 
@@ -29,16 +30,24 @@ class Cuts(NamedTuple):
 
 
 def choose_cuts(num_tokens: int, num_heads: int, multiprocessors: int) -> Cuts:
-    """The number of segments that is quickest if the batch is one request. Shorter requests reach fewer cuts."""
+    """The cuts that are quickest if the batch is one request. Shorter requests reach fewer of them.
+
+    The last segment may be short, so that its runs take turns on the multiprocessors that the others leave free.
+    """
     num_chunks = max(cdiv(num_tokens, CHUNK.value), 1)
-
-    def cost(segments: int) -> float:
-        """In the time of a chunk on an H200. A run takes four to start, and joining is mostly memory traffic."""
-        waves = cdiv((2 * segments - 1) * num_heads, multiprocessors)
-        traffic = num_chunks * (1 - 1 / segments) * num_heads / (2 * multiprocessors)
-        return waves * (num_chunks / segments + 4) + (3 + 0.7 * segments + traffic if segments > 1 else 0)
-
-    length = cdiv(num_chunks, min(range(1, _MAX_SEGMENTS + 1), key=cost)) * CHUNK.value
+    whole: float = cdiv(num_heads, multiprocessors) * (num_chunks + _START)  # in the time of a chunk
+    plans = [(whole, num_chunks)]
+    for cuts in range(1, _MAX_SEGMENTS):
+        waves, busy = divmod((2 * cuts - 1) * num_heads, multiprocessors)
+        turns = cdiv(2 * num_heads, multiprocessors - busy)
+        for share in {1, turns}:
+            length = cdiv(share * (num_chunks + _START) - _START, share * cuts + 1)
+            last = num_chunks - cuts * length
+            running = waves * (length + _START) + max(length + _START if busy else 0, turns * (last + _START))
+            joining = 3.7 + 0.7 * cuts + (num_chunks - length) * num_heads / (2 * multiprocessors)  # mostly traffic
+            if last > 0:
+                plans.append((running + joining, length))
+    length = min(plans)[1] * CHUNK.value
     return Cuts(length, max(num_tokens - 1, 0) // length)
 
 
@@ -53,18 +62,18 @@ def _owner(cu_seqlens_ptr, num_requests, length, cut, lanes):
 
 
 @triton.jit
-def locate_run(cu_seqlens_ptr, num_requests, length, num_cuts, run, lanes):
+def locate_run(cu_seqlens_ptr, num_requests, length, run, lanes):
     """A run's request and kind, where the request and the run start, its tokens, and its place among the `ends`.
 
-    There are two runs for each cut, then one for each request. A void run has a negative number of tokens, and a run
-    over a whole request has a negative place.
+    There is a run for each request, then two for each cut, so the short ones come last. A void run has a negative
+    number of tokens, and a run over a whole request has a negative place.
     """
-    request, kind = run - 2 * num_cuts, 0
-    if request < 0:
-        request, kind = _owner(cu_seqlens_ptr, num_requests, length, run // 2, lanes), FROM_ZERO + run % 2
+    request, kind, cut = run, 0, (run - num_requests) // 2
+    if run >= num_requests:
+        request, kind = _owner(cu_seqlens_ptr, num_requests, length, cut, lanes), FROM_ZERO + (run - num_requests) % 2
     first_token = tl.load(cu_seqlens_ptr + request)
     num_tokens = tl.load(cu_seqlens_ptr + request + 1) - first_token
-    cut = tl.where(kind == FIRST, first_token // length, run // 2)
+    cut = tl.where(kind == FIRST, first_token // length, cut)
     skipped = tl.where(kind == FIRST, 0, (cut - first_token // length + 1) * length)
     void = (kind != FIRST) & ((skipped <= 0) | (skipped >= num_tokens))
     count = tl.where(void, -1, tl.minimum(num_tokens - skipped, length))
@@ -97,7 +106,6 @@ def kda_join_segments(
     num_requests,
     num_slots,
     length,
-    num_cuts,
     stride_slot,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -106,7 +114,7 @@ def kda_join_segments(
     WIDTH: tl.constexpr = HEADS * DIM
     head, cut = tl.program_id(0) * JOIN_ROWS // DIM, tl.program_id(1)
     request, _kind, first_token, start, count, _place = locate_run(
-        cu_seqlens_ptr, num_requests, length, num_cuts, 2 * cut, tl.arange(0, 64)
+        cu_seqlens_ptr, num_requests, length, num_requests + 2 * cut, tl.arange(0, 64)
     )
     if count < 0:
         return

@@ -83,8 +83,16 @@ def test_segments_carry_a_lasting_state(device, monkeypatch, lengths, slots):
 
 
 def test_cuts_fill_the_card_and_cover_the_batch():
-    assert [choose_cuts(8192, heads, 132) for heads in (12, 48, 96)] == [(1376, 5), (2752, 2), (8192, 0)]
+    assert [choose_cuts(8192, heads, 132) for heads in (12, 48, 96)] == [(1376, 5), (5504, 1), (7136, 1)]
     assert [choose_cuts(tokens, 12, 132) for tokens in (0, 100, 333)] == [(32, 0), (128, 0), (96, 3)]
+
+
+def test_property_no_segment_is_empty():
+    rng = random.Random(0)
+    for _ in range(500):
+        tokens = rng.randint(1, 2 ** rng.randint(1, 18))
+        length, cuts = choose_cuts(tokens, rng.randint(1, 200), rng.choice([2, 78, 132, 256]))
+        assert length % 32 == 0 and cuts < 16 and cuts * length < tokens <= (cuts + 1) * length
 
 
 def test_identical_keys_without_decay(device):
@@ -178,7 +186,12 @@ def test_bad_arguments(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("heads", "lengths", "other", "lower_bound"),
-    [(96, [100, 257, 64], [1, 300, 120], -5.0), (12, [1186, 30], [30, 1186], -5.0), (4, [300, 333], [633, 0], None)],
+    [
+        (96, [100, 257, 64], [1, 300, 120], -5.0),
+        (48, [500, 524], [1, 1023], -5.0),
+        (12, [1186, 30], [30, 1186], -5.0),
+        (4, [300, 333], [633, 0], None),
+    ],
 )
 def test_real_shapes_replay_with_other_lengths(device, heads, lengths, other, lower_bound):
     arguments = problem(device, lengths, lower_bound, heads)
