@@ -68,7 +68,8 @@ class Recipe:
     def __init__(self, name: str, body: Callable[..., Any], arguments: dict[str, Form]) -> None:
         self.steps: list[Step] = []
         self._leaves: list[Launch | Deferred] = []
-        self._places: dict[torch.UntypedStorage, Place] = {}
+        self._buffers: dict[torch.UntypedStorage, tuple[int, torch.Tensor]] = {}  # arguments and results, numbered
+        self._scratch_offsets: dict[torch.UntypedStorage, int] = {}
         self._scratch_bytes = 0
         stand_ins = {key: stand_in(key, form, self._take_argument) for key, form in arguments.items()}
         token = being_written.set(self)
@@ -80,10 +81,9 @@ class Recipe:
         self._kind = type(returned) if isinstance(returned, tuple) else None
         self._results = []
         for result in results_of(returned):
-            assert result.untyped_storage() not in self._places and not result.storage_offset(), "not a new tensor"
-            self._places[result.untyped_storage()] = len(self._places), 0
+            assert result.untyped_storage() not in self._buffers and not result.storage_offset(), "not a new tensor"
+            self._buffers[result.untyped_storage()] = len(self._buffers), result
             self._results.append((result.shape, result.stride(), result.dtype))
-        self._scratch = len(self._places)
         launches = [leaf for leaf in self._leaves if isinstance(leaf, Launch)]
         compile_together(launches)
         for leaf in self._leaves:
@@ -96,24 +96,28 @@ class Recipe:
         self.steps.append(leaf)
 
     def _take_argument(self, name: str, tensor: torch.Tensor, device: torch.device) -> None:
-        if not self._places:
+        if not self._buffers:
             check_device(name, device)
             self.device, self._first_name = device, name
         elif device != self.device:
             raise ValueError(f"{name}: expected device {self.device}, got {device}")
-        self._places[tensor.untyped_storage()] = len(self._places), -int(tensor.storage_offset()) * tensor.itemsize
+        self._buffers[tensor.untyped_storage()] = len(self._buffers), tensor
 
     def _locate(self, tensor: torch.Tensor) -> Place:
         """Memory that is neither an argument nor a result is scratch, and all of that is one allocation."""
         assert tensor.is_meta, "an operator's tensors come from its arguments, or are made on their device"
-        storage = tensor.untyped_storage()
+        storage, offset = tensor.untyped_storage(), _first_byte(tensor)
         if not storage.nbytes():
-            return 0, 0
-        if storage not in self._places:
-            self._places[storage] = self._scratch, self._scratch_bytes
+            return Place(0, 0)
+        if storage in self._buffers:
+            number, buffer = self._buffers[storage]
+            offset -= _first_byte(buffer)
+            alike = (tensor.shape, tensor.stride(), tensor.dtype) == (buffer.shape, buffer.stride(), buffer.dtype)
+            return Place(number, offset, alike and not offset)
+        if storage not in self._scratch_offsets:
+            self._scratch_offsets[storage] = self._scratch_bytes
             self._scratch_bytes += cdiv(storage.nbytes(), _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-        buffer, offset = self._places[storage]
-        return buffer, offset + int(tensor.storage_offset()) * tensor.itemsize
+        return Place(len(self._buffers), self._scratch_offsets[storage] + offset)
 
     def call(self, tensors: list[torch.Tensor]) -> Any:
         """Run on the tensors that `describe` found, and return what the body would."""
@@ -130,6 +134,10 @@ class Recipe:
         if self._scratch_bytes:
             buffers.append(torch.empty(self._scratch_bytes, dtype=torch.uint8, device=device))
         self._run(Memory(buffers, [buffer.data_ptr() for buffer in buffers], self._stream_of(device.index)))
+
+
+def _first_byte(tensor: torch.Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.itemsize
 
 
 def results_of(returned: Any) -> list[torch.Tensor]:

@@ -1,6 +1,7 @@
 """The steps of a recipe, and how each finds its tensors again in another call's memory."""
 
 import contextvars
+import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -10,7 +11,13 @@ import triton
 
 from profile_run.kernels.stage import stage
 
-Place = tuple[int, int]  # one of a call's buffers, and a number of bytes past its first element
+
+class Place(NamedTuple):
+    buffer: int  # among a call's
+    offset: int  # in bytes, from that buffer's first element
+    whole: bool = False  # the tensor is the buffer itself, with its shape, strides and dtype
+
+
 Locate = Callable[[torch.Tensor], Place]
 
 
@@ -29,6 +36,14 @@ def _has_tensors(value: Any) -> bool:
     return isinstance(value, tuple) and any(isinstance(each, torch.Tensor) or _has_tensors(each) for each in value)
 
 
+def _view(buffer: torch.Tensor, offset: int, like: torch.Tensor) -> torch.Tensor:
+    if not like.numel():
+        return buffer.new_empty(like.shape, dtype=like.dtype)
+    first = (buffer.storage_offset() * buffer.itemsize + offset) // like.itemsize
+    typed = buffer if buffer.dtype == like.dtype else buffer.view(like.dtype)
+    return typed.as_strided(like.shape, like.stride(), first)
+
+
 class Arguments:
     """A tuple that holds stand-in tensors at any depth."""
 
@@ -40,7 +55,7 @@ class Arguments:
 
     def with_addresses(self, addresses: list[int]) -> tuple[Any, ...]:
         values = self._values.copy()
-        for index, buffer, offset in self._tensors:
+        for index, buffer, offset, _ in self._tensors:
             values[index] = addresses[buffer] + offset
         for index, nested in self._nested:
             values[index] = nested.with_addresses(addresses)
@@ -48,14 +63,8 @@ class Arguments:
 
     def with_tensors(self, buffers: list[torch.Tensor]) -> tuple[Any, ...]:
         values = self._values.copy()
-        for index, buffer, offset in self._tensors:
-            like, base = values[index], buffers[buffer]
-            if not like.numel():
-                values[index] = base.new_empty(like.shape, dtype=like.dtype)
-                continue
-            first = (base.storage_offset() * base.itemsize + offset) // like.itemsize
-            typed = base if base.dtype == like.dtype else base.view(like.dtype)
-            values[index] = typed.as_strided(like.shape, like.stride(), first)
+        for index, buffer, offset, whole in self._tensors:
+            values[index] = buffers[buffer] if whole else _view(buffers[buffer], offset, values[index])
         for index, nested in self._nested:
             values[index] = nested.with_tensors(buffers)
         return self._make(values)
@@ -87,12 +96,20 @@ class Launch:
 
     def bind(self, locate: Locate) -> None:
         compiled = self._compiled.result() if isinstance(self._compiled, triton.FutureKernel) else self._compiled
-        self._run = compiled[self.grid]
+        self._run_with_hooks = compiled[self.grid]
+        self._run = functools.partial(compiled.run, *self.grid)
+        self._handles = compiled.function, compiled.packed_metadata, None, None, None  # the last three are for hooks
         self.arguments = None if 0 in self.grid else Arguments(self._stand_ins, locate)
 
     def __call__(self, memory: Memory) -> None:
-        if self.arguments:
-            self._run(*self.arguments.with_addresses(memory.addresses), stream=memory.stream)
+        if not self.arguments:
+            return
+        values = self.arguments.with_addresses(memory.addresses)
+        enter, leave = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
+        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):  # a chain, as Proton's, or one function
+            self._run_with_hooks(*values, stream=memory.stream)
+        else:
+            self._run(memory.stream, *self._handles, *values)
 
 
 def compile_together(launches: Sequence[Launch]) -> None:

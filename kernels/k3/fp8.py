@@ -9,13 +9,12 @@ import triton.language as tl
 from torch import nn
 
 from profile_run.kernels.checks import BF16, FLOAT32, check_tensor
+from profile_run.kernels.constants import FP8, FP8_MAX
 from profile_run.kernels.operator import defer, launch, operator, target_card, tracing
 from profile_run.kernels.ragged import cdiv
 
-FP8 = torch.float8_e4m3fn
 BLOCK = 128
-FP8_MAX, MIN_AMAX = 448.0, 1e-4
-_BLOCK, _FP8_MAX, _MIN_AMAX = tl.constexpr(BLOCK), tl.constexpr(FP8_MAX), tl.constexpr(MIN_AMAX)
+_BLOCK, _MIN_AMAX = tl.constexpr(BLOCK), tl.constexpr(1e-4)
 _QUANTIZE_TOKENS = tl.constexpr(16)
 _BAND = tl.constexpr(16)
 _SUM_BLOCK = tl.constexpr(512)
@@ -31,7 +30,7 @@ def k3_quantize_fp8(x_ptr, out_ptr, scales_ptr, num_tokens, num_rows, stride_x, 
     token = (tl.program_id(0) // BLOCKS * _QUANTIZE_TOKENS + tl.arange(0, _QUANTIZE_TOKENS)[:, None]).to(tl.int64)
     column = block * _BLOCK + tl.arange(0, _BLOCK)[None, :]
     x = tl.load(x_ptr + token * stride_x + column, mask=token < num_tokens, other=0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), _MIN_AMAX) / _FP8_MAX
+    scale = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), _MIN_AMAX) / FP8_MAX
     tl.store(out_ptr + token * INPUTS + column, (x * (1.0 / scale)).to(tl.float8e4nv), mask=token < num_rows)
     tl.store(scales_ptr + block * num_rows + token, scale, mask=token < num_rows)
 
@@ -92,40 +91,45 @@ def _multiply(
 ) -> None:
     """The kernels that another number of tokens would need are compiled too."""
     (num_tokens, inputs), outputs = x.shape, weight.shape[0]
-    card, few = target_card(), num_tokens <= _FEW_TOKENS
+    card = target_card()
     cublas = card.hopper and _CUBLAS_SCALES_BLOCKS and inputs % (4 * BLOCK) == 0
     sizes = num_tokens, outputs, inputs, _FEW_TOKENS
-    # A few tokens make too few tiles to draw the card's bandwidth, so their inputs are shared out as well.
-    tiles = outputs // _FEW_TOKENS
+    # A few tokens or a small matrix make too few tiles to draw the card's bandwidth, so the inputs are shared out too.
+    token_tiles, tiles = cdiv(num_tokens, _FEW_TOKENS), outputs // _FEW_TOKENS
+    few = token_tiles == 1 or token_tiles * tiles <= card.multiprocessors
+    tiles *= token_tiles if few else 1
     splits = max(min(3 * card.multiprocessors // tiles, inputs // (4 * BLOCK), _MAX_SPLITS.value), 1)
     partial = out if splits == 1 else scales.new_empty(splits * few, num_tokens, outputs)
     launch(k3_fp8_gemm, (tiles * few, splits), x, x_scales, weight, scales, partial, *sizes, _FEW_TOKENS, 4)
     if splits > 1:
         launch(k3_sum_splits, (cdiv(out.numel(), _SUM_BLOCK.value) * few,), partial, out, out.numel(), splits)
     if not cublas:
-        grid = (0 if few else cdiv(num_tokens, _FEW_TOKENS) * outputs // BLOCK,)
+        grid = (0 if few else token_tiles * outputs // BLOCK,)
         launch(k3_fp8_gemm, grid, x, x_scales, weight, scales, out, *sizes, BLOCK, 3)
     elif not few:
-        defer(_multiply_in_cublas, x, x_scales.T, weight.T, scales.T, out)
+        defer(_multiply_in_cublas, x, x_scales, weight.T, scales.T, out)
 
 
 @operator("fp8_linear")
-def _fp8_linear(x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """The rows are padded to a multiple of 4, because cuBLAS wants each block's scales aligned to 16 bytes."""
+def _fp8_linear(x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The product, and the quantised `x` with its scales: as results, those reach cuBLAS without any new view.
+
+    The rows are padded to a multiple of 4, because cuBLAS wants each block's scales aligned to 16 bytes.
+    """
+    weight, scales = weight.T, scales.T
     outputs, inputs = weight.shape
     check_tensor("x", x, ("tokens", inputs), BF16, dense_axes=1)
     check_tensor("weight", weight, (outputs, inputs), (FP8,), dense_axes=2)
     check_tensor("scales", scales, (outputs // BLOCK, inputs // BLOCK), FLOAT32, dense_axes=2)
     num_tokens = x.shape[0]
     num_rows = (num_tokens + 3) // 4 * 4
-    out = x.new_empty(num_rows, outputs)
-    if tracing() or num_tokens == 0:
-        return out
-    narrow, x_scales = weight.new_empty(num_rows, inputs), scales.new_empty(inputs // BLOCK, num_rows)
-    grid = (cdiv(num_rows, _QUANTIZE_TOKENS.value) * inputs // BLOCK,)
-    launch(k3_quantize_fp8, grid, x, narrow, x_scales, num_tokens, num_rows, x.stride(0), inputs)
-    _multiply(narrow, x_scales, weight, scales, out)
-    return out
+    out, narrow = x.new_empty(num_rows, outputs), weight.new_empty(num_rows, inputs)
+    x_scales = scales.new_empty_strided((num_rows, inputs // BLOCK), (1, num_rows))
+    if not tracing() and num_tokens:
+        grid = (cdiv(num_rows, _QUANTIZE_TOKENS.value) * inputs // BLOCK,)
+        launch(k3_quantize_fp8, grid, x, narrow, x_scales, num_tokens, num_rows, x.stride(0), inputs)
+        _multiply(narrow, x_scales, weight, scales, out)
+    return out, narrow, x_scales
 
 
 def quantize_weight(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -133,14 +137,17 @@ def quantize_weight(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     if weight.ndim != 2 or any(size % BLOCK for size in weight.shape):
         raise ValueError(f"weight: expected two sizes that are multiples of {BLOCK}, got {list(weight.shape)}")
     blocks = weight.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))
-    amax = blocks.abs().amax((1, 3), keepdim=True).float().clamp(min=MIN_AMAX)
-    scales = torch.exp2(torch.log2(amax / FP8_MAX).ceil())
+    amax = blocks.abs().amax((1, 3), keepdim=True).float().clamp(min=_MIN_AMAX.value)
+    scales = torch.exp2(torch.log2(amax / FP8_MAX.value).ceil())
     # Dividing by a power of two is exact in the weight's own type, which spares a float32 copy.
     return (blocks / scales.to(weight.dtype)).to(FP8).view(weight.shape), scales[:, 0, :, 0].contiguous()
 
 
 class Fp8Linear(nn.Module):
-    """Stands in for a linear layer without a bias, on BF16 `[tokens, inputs]`."""
+    """Stands in for a linear layer without a bias, on BF16 `[tokens, inputs]`.
+
+    It holds `quantize_weight`'s results transposed, as cuBLAS takes them, so that no call has to make those views.
+    """
 
     weight: torch.Tensor
     scales: torch.Tensor
@@ -148,10 +155,11 @@ class Fp8Linear(nn.Module):
     def __init__(self, weight: torch.Tensor) -> None:
         super().__init__()
         for name, tensor in zip(("weight", "scales"), quantize_weight(weight.detach()), strict=True):
-            self.register_buffer(name, tensor)
+            self.register_buffer(name, tensor.T)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return _fp8_linear(x, self.weight, self.scales)[: x.shape[0]]
+        out = _fp8_linear(x, self.weight, self.scales)[0]
+        return out if not tracing() and out.shape[0] == x.shape[0] else out[: x.shape[0]]
 
 
 def swap_for_fp8(parent: nn.Module, name: str) -> None:

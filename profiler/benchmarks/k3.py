@@ -121,8 +121,8 @@ def _experts(tokens: int, mxfp4: bool, local: int = 112, inner: int = 3072) -> T
     )
 
 
-def _fp8(tokens: int, heads: int = 12) -> Trial:
-    x, weight = _normal(tokens, HIDDEN), _normal(4 * heads * DIM, HIDDEN)
+def _fp8(tokens: int, outputs: int = 6144) -> Trial:
+    x, weight = _normal(tokens, HIDDEN), _normal(outputs, HIDDEN)
     peers = {"cuBLAS in BF16": lambda: x @ weight.T}
     return Trial(partial(Fp8Linear(weight), x), **vars(fp8_linear_cost(tokens, *weight.shape)), peers=peers)
 
@@ -170,5 +170,6 @@ CASES = [
     Case("k3-fp8-192", partial(_fp8, 192)),
     Case("k3-fp8-64", partial(_fp8, 64)),
     Case("k3-fp8-1", partial(_fp8, 1)),
-    Case("k3-fp8-1001-h24", partial(_fp8, 1001, 24)),
+    Case("k3-fp8-1001-h24", partial(_fp8, 1001, 12288)),
+    Case("k3-fp8-192-shared", partial(_fp8, 192, 1536)),
 ]

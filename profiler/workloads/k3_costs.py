@@ -56,7 +56,7 @@ def k3_costs(
             found["choose_experts"].append(Cost(4 * tokens * len(counts)))
             found["experts"].append(experts_cost(tokens, local, module.gate_up.weights, module.down.weights))
         elif isinstance(module, Fp8Linear):
-            found["fp8_linear"].append(fp8_linear_cost(tokens, *module.weight.shape))
+            found["fp8_linear"].append(fp8_linear_cost(tokens, *module.weight.T.shape))
     return {name: sum(costs, Cost(0)) for name, costs in found.items()}
 
 

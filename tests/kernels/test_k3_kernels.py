@@ -153,7 +153,8 @@ def test_real_experts_replay_with_another_routing(device, tokens, mxfp4):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "outputs", "inputs"), [(3, 128, 1024), (70, 256, 256), on_gpu(64, 6144, 7168), on_gpu(1001, 7168, 1536)]
+    ("tokens", "outputs", "inputs"),
+    [(3, 128, 1024), (70, 256, 256), on_gpu(64, 6144, 7168), on_gpu(190, 1536, 7168), on_gpu(1001, 7168, 1536)],
 )
 def test_fp8_linear(device, tokens, outputs, inputs):
     weight, x = normal(outputs, inputs, device=device), normal(tokens, inputs, device=device)

@@ -80,6 +80,18 @@ def test_stages_nest_as_in_the_body_in_every_call(device):
     assert (parents["add"], parents["into_total"], parents["outer"]) == ("into_total", "outer", None)
 
 
+@pytest.mark.gpu
+def test_tritons_launch_hooks_see_each_call(device):
+    terms, seen = terms_of(8, device), []
+    add_terms(terms)
+    triton.knobs.runtime.launch_enter_hook.add(seen.append)
+    total = add_terms(terms)
+    triton.knobs.runtime.launch_enter_hook.remove(seen.append)
+    add_terms(terms)
+    assert [launched.get()["name"] for launched in seen] == ["add"]
+    torch.testing.assert_close(total, terms.pair[0] + 0.5 * terms.pair[1])
+
+
 def test_errors_name_the_argument_in_every_call(device):
     x = torch.randn(4, device=device)
     for _ in range(2):
