@@ -8,7 +8,7 @@ from profile_run.kernels.attention.softmax import Destination, Partials, softmax
 from profile_run.kernels.operator import launch
 from profile_run.kernels.ragged import cdiv, next_power_of_2
 
-_SPLITS_PER_PASS = tl.constexpr(16)
+_FEW_SPLITS, _MANY_SPLITS = 16, 64  # that a program reads at once
 _BYTES_PER_SPLIT = 2048  # of one program: 16 for each of its threads, which then add their splits without shuffles
 
 
@@ -21,14 +21,15 @@ def merge_rows(partials, to, entry, token, head, live, num_splits, SHAPE: tl.con
     HEADS: tl.constexpr = SHAPE[0]
     HEAD_DIM: tl.constexpr = SHAPE[1]
     CHANNELS: tl.constexpr = SHAPE[2]
+    SPLITS: tl.constexpr = SHAPE[3]
     ROWS: tl.constexpr = head.shape[0]
     first = entry.to(tl.int64) * num_splits * HEADS + head
     channel = tl.arange(0, CHANNELS)[None, :]
     row_max = tl.full((ROWS,), -float("inf"), tl.float32)
     row_sum = tl.zeros((ROWS,), tl.float32)
     acc = tl.zeros((ROWS, CHANNELS), tl.float32)
-    for start in range(0, num_splits, _SPLITS_PER_PASS):
-        split = start + tl.arange(0, _SPLITS_PER_PASS)[None, :]
+    for start in range(0, num_splits, SPLITS):
+        split = start + tl.arange(0, SPLITS)[None, :]
         index = first[:, None] + split * HEADS
         wanted = (split < num_splits) & live[:, None]
         maxima = tl.load(partials.maxima + index, mask=wanted, other=-float("inf"))
@@ -68,11 +69,11 @@ def attention_merge(
     merge_rows(partials, to, entry, token, head, live, num_splits, SHAPE, False)
 
 
-def merge_tile(partials: Partials) -> tuple[tuple[int, int, int], int]:
+def merge_tile(partials: Partials) -> tuple[tuple[int, int, int, int], int]:
     """`merge_rows`' `SHAPE`, and how many rows a program should give it."""
     _, _, heads, head_dim = partials.acc.shape
     channels = next_power_of_2(head_dim)
-    return (heads, head_dim, channels), max(_BYTES_PER_SPLIT // (channels * partials.acc.itemsize), 1)
+    return (heads, head_dim, channels, _FEW_SPLITS), max(_BYTES_PER_SPLIT // (channels * partials.acc.itemsize), 1)
 
 
 def allocate_partials(out: torch.Tensor, tokens: int, splits: int, dtype: torch.dtype = torch.float32) -> Partials:
@@ -92,4 +93,7 @@ def merge_partials(
     entries, splits, heads, _ = partials.acc.shape
     shape, rows = merge_tile(partials)
     sizes = (entries * heads, splits, 0 if cu_seqlens_q is None else len(cu_seqlens_q) - 1)
-    launch(attention_merge, (cdiv(entries * heads, rows),), partials, to, cu_seqlens_q, *sizes, shape, rows, by_request)
+    arguments, many = (partials, to, cu_seqlens_q, *sizes), by_request and splits > 2 * _FEW_SPLITS
+    launch(attention_merge, (0 if many else cdiv(entries * heads, rows),), *arguments, shape, rows, by_request)
+    if by_request:  # a few long requests have many splits, and too few rows to share among programs
+        launch(attention_merge, (many * entries * heads,), *arguments, (*shape[:3], _MANY_SPLITS), 1, True)

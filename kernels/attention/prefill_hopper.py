@@ -2,23 +2,20 @@
 
 One warpgroup walks the page table and fills rings of key and value tiles in shared memory. The others take 64 rows
 each and alternate between the tensor cores and the softmax, out of step with one another, so that both stay busy.
-Tiles are visited from the diagonal backwards. A program may take several KV heads in turn, with the rings kept full.
+They take and return tiles while a product is running. Tiles are visited from the diagonal backwards. A program may take
+several KV heads in turn, with the rings kept full.
 
 A softmax may subtract any number that keeps its weights in range, so most tiles skip the search for their maximum and
 the rescaling of earlier results: they use the maximum found last. A tile whose weights then come out too large is
-done again the usual way, as are the rest of its head's. That maximum is never above the true one, so nothing more
-underflows.
-
-FP8 values are widened to float16 on their way in. Hopper's FP8 product would need them transposed, and it keeps only
-about 14 bits of its running sum, which loses the later keys of a long context.
+done again the usual way. That maximum is never above the true one, so nothing more underflows.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from profile_run.kernels.attention.paging import VARYING, hide_keys, locate_keys, locate_rows, score_scale
+from profile_run.kernels.attention.rings_hopper import acquire, allocate_ring, produce, release, shared_layout
 from profile_run.kernels.attention.softmax import store_rows
 
 ROWS = gl.constexpr(64)
@@ -26,122 +23,12 @@ _NO_MAXIMUM = gl.constexpr(-3e38)  # finite, so that a hidden key's weight is ze
 
 
 @gluon.constexpr_function
-def _shared_layout(dtype, head_dim):
-    bits = dtype.primitive_bitwidth
-    return gl.NVMMASharedLayout(min(128, head_dim * bits // 8), bits)
-
-
-@gluon.jit
-def _allocate_ring(dtype, cache_dtype, STAGES, TILE, HEAD_DIM, CONSUMERS):
-    """Tiles, and for each a barrier that says it is full and one that says it is free.
-
-    Tiles that must be widened also have two buffers to arrive in.
-    """
-    tiles = gl.allocate_shared_memory(dtype, [STAGES, TILE, HEAD_DIM], _shared_layout(dtype, HEAD_DIM))
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), 128 if dtype == cache_dtype else 1)
-        mbarrier.init(free.index(stage), CONSUMERS)
-    ring = tiles, full, free
-    if dtype != cache_dtype:
-        ring += (gl.allocate_shared_memory(cache_dtype, [2, TILE, HEAD_DIM], _shared_layout(cache_dtype, HEAD_DIM)),)
-    return ring
-
-
-@gluon.jit
-def _acquire(ring, step):
-    STAGES: gl.constexpr = ring[0].shape[0]
-    mbarrier.wait(ring[1].index(step % STAGES), step // STAGES & 1)
-    return ring[0].index(step % STAGES)
-
-
-@gluon.jit
-def _release(ring, step):
-    mbarrier.arrive(ring[2].index(step % ring[0].shape[0]))
-
-
-@gluon.jit
-def _await_free(ring, step):
-    STAGES: gl.constexpr = ring[0].shape[0]
-    mbarrier.wait(ring[2].index(step % STAGES), step // STAGES & 1 ^ 1)
-    return ring[0].index(step % STAGES), ring[1].index(step % STAGES)
-
-
-@gluon.jit
-def _fetch(ring, step, pointers, used):
-    """Keys that are not `used` arrive as zeros: unused cache may hold NaN, which a weight of zero would not cancel."""
-    if len(ring) == 3:
-        tile, full = _await_free(ring, step)
-        async_copy.async_copy_global_to_shared(tile, pointers, mask=used)
-        async_copy.mbarrier_arrive(full, increment_count=False)
-    else:
-        async_copy.async_copy_global_to_shared(ring[3].index(step % 2), pointers, mask=used)
-
-
-@gluon.jit
-def _widen(ring, step):
-    """Move a tile that has arrived as FP8 into the ring, in pieces that fit the producer's few registers."""
-    if len(ring) == 4:
-        tile, full = _await_free(ring, step)
-        KEYS: gl.constexpr = tile.shape[0]
-        PIECE: gl.constexpr = 4096 // tile.shape[1]
-        LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8] if tile.shape[1] == 64 else [2, 16], [4, 1], [1, 0])
-        for first in gl.static_range(0, KEYS, PIECE):
-            piece = ring[3].index(step % 2).slice(first, PIECE).load(LAYOUT).to(gl.float16)
-            if tile.dtype == gl.bfloat16:
-                piece = piece.to(gl.float32)  # the direct conversion would share the softmax's exponential unit
-            tile.slice(first, PIECE).store(piece.to(tile.dtype))
-        hopper.fence_async_shared()
-        gl.thread_barrier()
-        mbarrier.arrive(full)
-
-
-@gluon.jit
-def _produce(rings, cache, seen, start, end, STRIDE_TOKEN: gl.constexpr, PAGE_SIZE: gl.constexpr):
-    k_ptr, v_ptr, table_ptr, stride_page, stride_head, num_heads = cache
-    TILE: gl.constexpr = rings[0][0].shape[1]
-    HEAD_DIM: gl.constexpr = rings[0][0].shape[2]
-    VECTOR: gl.constexpr = 128 // k_ptr.dtype.element_ty.primitive_bitwidth
-    CHUNKS: gl.constexpr = min(HEAD_DIM // VECTOR, 8)
-    # A thread's keys are neighbours on one page, so it needs one address and constant offsets from it.
-    RUN: gl.constexpr = TILE * CHUNKS // 128
-    RUNS: gl.constexpr = gl.SliceLayout(
-        2, gl.BlockedLayout([1, RUN, 1], [32 // CHUNKS, 1, CHUNKS], [4, 1, 1], [2, 1, 0])
-    )
-    COPY: gl.constexpr = gl.BlockedLayout([RUN, VECTOR], [32 // CHUNKS, CHUNKS], [4, 1], [1, 0])
-    first = (end - 1) * TILE + gl.arange(0, TILE // RUN, gl.SliceLayout(1, RUNS))[:, None] * RUN
-    in_run = gl.arange(0, RUN, gl.SliceLayout(0, RUNS))[None, :]
-    channel = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, COPY))[None, :]
-    next_page = gl.load(table_ptr + first // PAGE_SIZE, mask=(first < seen[1]) & (start < end), other=0)
-    tile, head = end - 1, gl.to_tensor(0)
-    num_steps = (end - start) * num_heads
-    for step in range(num_steps):
-        # Widen before multiplying: page * stride passes 2**31 on a large cache.
-        offset = next_page.to(gl.int64) * stride_page + (first.to(gl.uint32) % PAGE_SIZE).to(gl.int64) * STRIDE_TOKEN
-        offset += head.to(gl.int64) * stride_head
-        offset = gl.convert_layout((offset + in_run * STRIDE_TOKEN).reshape(TILE), gl.SliceLayout(1, COPY), True)
-        offsets = gl.multiple_of(offset, VECTOR)[:, None] + channel
-        used = ((in_run >= seen[0] - first) & (in_run < seen[1] - first)).reshape(TILE)
-        used = gl.convert_layout(used, gl.SliceLayout(1, COPY), True)[:, None]
-        first -= TILE
-        tile -= 1
-        if tile < start:
-            first += (end - start) * TILE
-            tile = end - 1
-            head += 1
-        next_page = gl.load(table_ptr + gl.minimum(first, seen[1] - 1).to(gl.uint32) // PAGE_SIZE)
-        _fetch(rings[0], step, k_ptr + offsets, used)
-        _fetch(rings[1], step, v_ptr + offsets, used)
-        async_copy.commit_group()
-        if len(rings[1]) == 4 and step > 0:
-            async_copy.wait_group(1)
-            _widen(rings[0], step - 1)
-            _widen(rings[1], step - 1)
-    async_copy.wait_group(0)
-    if start < end:
-        _widen(rings[0], num_steps - 1)
-        _widen(rings[1], num_steps - 1)
+def row_layout(vector, width):
+    """The rows of a warpgroup's matrix operand, with `vector` neighbouring columns in each thread."""
+    columns = [1 << bit for bit in range(width.bit_length() - 1)]
+    registers = [[0, c] for c in columns if c < vector] + [[8, 0]] + [[0, c] for c in columns if c >= 4 * vector]
+    lanes = [[0, vector], [0, 2 * vector], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, width])
 
 
 @gluon.jit
@@ -159,8 +46,8 @@ def _consume(work, SHAPE: gl.constexpr, INDEX: gl.constexpr):
         # A warpgroup with no rows only passes the tiles on.
         for step in range((bounds[3] - bounds[0]) * rows[5]):
             for i in gl.static_range(2):
-                _acquire(rings[i], step)
-                _release(rings[i], step)
+                acquire(rings[i], step)
+                release(rings[i], step)
 
 
 @gluon.jit
@@ -200,10 +87,20 @@ def _hide_keys(scores, first_row, context, end_key, SHAPE: gl.constexpr):
 
 
 @gluon.jit
-def _in_range(sums, dtype: gl.constexpr):
-    """Whether all the warpgroup's weights, which add up to `sums`, suit that type. NaN does not."""
-    outside = gl.where(sums <= (2.0**15 if dtype == gl.float16 else 2.0**40), 0, 1)
-    return gl.max(gl.max(outside.reshape(4, 2, 8, 4), 1).reshape(128)) == 0
+def _in_range(sums, dtype: gl.constexpr, INDEX: gl.constexpr):
+    """Whether all the warpgroup's weights, which add up to `sums`, suit that type. NaN does not.
+
+    A barrier does this in one instruction, where a reduction goes through shared memory twice. Gluon cannot make a
+    scalar of a tensor any other way, so two pieces of assembly share a predicate. The vote marks it as uniform.
+    """
+    LIMIT: gl.constexpr = 2.0**15 if dtype == gl.float16 else 2.0**40
+    OPEN: gl.constexpr = "{ .reg .pred any; setp.gtu.f32 any, $2, $4; setp.gtu.or.f32 any, $3, $4, any;"
+    CLOSE: gl.constexpr = (
+        "bar.red.or.pred any, $1, 128, any; vote.sync.any.pred any, any, -1; selp.s32 $0, 1, 0, any; }"
+    )
+    gl.inline_asm_elementwise(OPEN, "=r,=r,r,r,r,r", [sums, gl.to_tensor(LIMIT)], gl.int32, is_pure=False, pack=2)
+    barrier = gl.to_tensor(15 - INDEX)  # Triton numbers its own from 0
+    return gl.inline_asm_elementwise(CLOSE, "=r,r", [barrier], gl.int32, is_pure=False, pack=1) == 0
 
 
 @gluon.jit
@@ -215,12 +112,16 @@ def _attend(work, SHAPE: gl.constexpr, INDEX: gl.constexpr):
     first_head, first_token, first_row, num_rows, context, num_heads = rows
     TILE: gl.constexpr = k_ring[0].shape[1]
     HEAD_DIM: gl.constexpr = k_ring[0].shape[2]
+    STAGES: gl.constexpr = k_ring[0].shape[0]
+    # Tiles that are widened into a ring of two come just in time, so they cannot be taken early or returned late.
+    AHEAD: gl.constexpr = STAGES > 2 or len(v_ring) == 3
     SCORES: gl.constexpr = gl.NVMMADistributedLayout(
         [3, 0], [4, 1], [16, TILE, 256 // q_tiles.dtype.primitive_bitwidth]
     )
     OUTPUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HEAD_DIM, 16])
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, OUTPUT, 2)
-    ROW: gl.constexpr = gl.SliceLayout(1, OUTPUT)
+    STORE: gl.constexpr = row_layout(4, HEAD_DIM)
+    ROW: gl.constexpr = gl.SliceLayout(1, STORE)
     first_row += INDEX * ROWS
     own_rows = first_token, first_row, num_rows
 
@@ -228,7 +129,7 @@ def _attend(work, SHAPE: gl.constexpr, INDEX: gl.constexpr):
     q.store(_load_queries(queries, own_rows, first_head, GROUP, HEAD_DIM))
     scale = score_scale(queries)
     unset = gl.zeros([ROWS, TILE], gl.float32, SCORES)
-    step = 0
+    step, holding_values = 0, False
     for kv_head in range(first_head, first_head + num_heads):
         hopper.fence_async_shared()
         gl.thread_barrier()
@@ -239,10 +140,19 @@ def _attend(work, SHAPE: gl.constexpr, INDEX: gl.constexpr):
         acc = gl.zeros([ROWS, HEAD_DIM], gl.float32, OUTPUT)
         tile = bounds[3] - 1
         exact_from = tile - 1  # the first tile alone may show a row too few keys to go by
+        if AHEAD:
+            acquire(k_ring, step, tile >= bounds[0])
         # Three runs of tiles: the diagonal, those that every row sees in full, and the window's edge.
         for run in gl.static_range(3 if WINDOW else 2):
             while tile >= bounds[2 - run]:
-                scores = hopper.warpgroup_mma(q, _acquire(k_ring, step).permute((1, 0)), unset, use_acc=False)
+                if not AHEAD:
+                    acquire(k_ring, step)
+                k = k_ring[0].index(step % STAGES).permute((1, 0))
+                scores = hopper.warpgroup_mma(q, k, unset, use_acc=False, is_async=True)
+                if AHEAD:
+                    release(v_ring, step + (STAGES - 1), holding_values)
+                    acquire(v_ring, step)
+                scores = hopper.warpgroup_mma_wait(0, [scores])
                 if run != 1:
                     scores = _hide_keys(scores, first_row, context - tile * TILE, end_key - tile * TILE, SHAPE)
                 ignoring = False if selection is None else (chosen >> tile & 1) == 0
@@ -251,29 +161,39 @@ def _attend(work, SHAPE: gl.constexpr, INDEX: gl.constexpr):
                     new_max = gl.where(ignoring, row_max, gl.maximum(row_max, gl.max(scores, 1) * scale))
                     decay, row_max = gl.exp2(row_max - new_max), new_max
                     sums *= gl.convert_layout(decay, gl.SliceLayout(1, sums.type.layout))[:, None]
-                    acc *= gl.convert_layout(decay, ROW, assert_trivial=True)[:, None]
+                    acc *= gl.convert_layout(decay, gl.SliceLayout(1, OUTPUT), assert_trivial=True)[:, None]
                 weights = gl.exp2(scores * scale - gl.where(ignoring, float("inf"), row_max)[:, None])
                 added = _sum_in_thread(weights)
                 p = gl.convert_layout(weights.to(v_ring[0].dtype), WEIGHTS, assert_trivial=True)
                 if not accepted:
-                    accepted = _in_range(added, p.dtype)
+                    accepted = _in_range(added, p.dtype, INDEX)
+                holding_values = accepted
                 if accepted:
-                    _release(k_ring, step)
+                    v = v_ring[0].index(step % STAGES)
+                    if AHEAD:
+                        acc = hopper.warpgroup_mma(p, v, acc, is_async=True)
+                        release(k_ring, step)
+                        acquire(k_ring, step + 1, tile > bounds[0])
+                        acc, p = hopper.warpgroup_mma_wait(0, [acc, p])
+                    else:
+                        release(k_ring, step)
+                        acquire(v_ring, step)
+                        acc = hopper.warpgroup_mma(p, v, acc)
+                        release(v_ring, step)
                     sums += added
-                    acc = hopper.warpgroup_mma(p, _acquire(v_ring, step), acc)
-                    _release(v_ring, step)
                     step += 1
                     tile -= 1
                 else:
-                    exact_from = 0
+                    exact_from = tile
 
         next_queries = _load_queries(
             queries, own_rows, gl.minimum(kv_head + 1, first_head + num_heads - 1), GROUP, HEAD_DIM
         )
         row = first_row + gl.arange(0, ROWS, ROW)
-        results = acc, gl.convert_layout(row_max, ROW), gl.convert_layout(gl.sum(sums, 1), ROW)
+        stored = gl.convert_layout(acc, STORE)  # so that each store fills whole sectors
+        results = stored, gl.convert_layout(row_max, ROW), gl.convert_layout(gl.sum(sums, 1), ROW)
         token, head = first_token + row // GROUP, kv_head * GROUP + row % GROUP
-        channel = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, OUTPUT))[None, :]
+        channel = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, STORE))[None, :]
         store_rows(to, partials, results, token, head, row < num_rows, channel, HEAD_DIM)
         q.store(next_queries)
 
@@ -327,10 +247,10 @@ def paged_attention_prefill(
     CACHE_TYPE: gl.constexpr = keys.data.dtype.element_ty
     V_TYPE: gl.constexpr = gl.float16 if CACHE_TYPE.is_fp8() else CACHE_TYPE
     rings = (
-        _allocate_ring(Q_TYPE, CACHE_TYPE, STAGES, TILE, HEAD_DIM, CONSUMERS),
-        _allocate_ring(V_TYPE, CACHE_TYPE, STAGES, TILE, HEAD_DIM, CONSUMERS),
+        allocate_ring(Q_TYPE, CACHE_TYPE, STAGES, TILE, HEAD_DIM, CONSUMERS),
+        allocate_ring(V_TYPE, CACHE_TYPE, STAGES, TILE, HEAD_DIM, CONSUMERS),
     )
-    q_tiles = gl.allocate_shared_memory(Q_TYPE, [CONSUMERS, ROWS, HEAD_DIM], _shared_layout(Q_TYPE, HEAD_DIM))
+    q_tiles = gl.allocate_shared_memory(Q_TYPE, [CONSUMERS, ROWS, HEAD_DIM], shared_layout(Q_TYPE, HEAD_DIM))
     k_ptr = keys.data + kv_head.to(gl.int64) * keys.stride_head
     v_ptr = values.data + kv_head.to(gl.int64) * values.stride_head
     table_ptr += request.to(gl.int64) * stride_table
@@ -344,7 +264,7 @@ def paged_attention_prefill(
                 (_consume, (work, SHAPE, 0)),
                 (_consume, (work, SHAPE, 1)),
                 (_consume, (work, SHAPE, 2)),
-                (_produce, (rings, cache, seen, bounds[0], bounds[3], STRIDE_TOKEN, PAGE_SIZE)),
+                (produce, (rings, cache, seen, bounds[0], bounds[3], STRIDE_TOKEN, PAGE_SIZE)),
             ],
             worker_num_warps=[4, 4, 4],
             worker_num_regs=[160, 160, 32],
@@ -354,7 +274,7 @@ def paged_attention_prefill(
             [
                 (_consume, (work, SHAPE, 0)),
                 (_consume, (work, SHAPE, 1)),
-                (_produce, (rings, cache, seen, bounds[0], bounds[3], STRIDE_TOKEN, PAGE_SIZE)),
+                (produce, (rings, cache, seen, bounds[0], bounds[3], STRIDE_TOKEN, PAGE_SIZE)),
             ],
             worker_num_warps=[4, 4],
             worker_num_regs=[232, 40],

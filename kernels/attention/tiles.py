@@ -49,6 +49,7 @@ MAX_SINGLE_LAUNCH_KEYS = 512
 _MAX_SINGLE_LAUNCH_KEYS_WHEN_FULL = 2048
 _MAX_KEYS_PER_SPLIT = 8192  # in decode: longer runs leave the card idle behind the longest request of a ragged batch
 _MAX_SPLITS = 64
+_MAX_HOPPER_DECODE_SPLITS = 128
 _MAX_WAVES = 8
 _MIN_WAVES = 4
 
@@ -73,7 +74,8 @@ def choose_splits(card: Card, tiles: Tiles, programs: int, max_keys: int, *, sin
         splits *= cdiv(max_keys, splits * _MAX_KEYS_PER_SPLIT)  # a multiple, so that the last wave is full too
         # A graph is captured at the longest context, and its short requests pay for every empty split.
         splits = min(splits, cdiv(_MAX_WAVES * wave, programs))
-    return max(min(splits, max_keys // (2 * tiles.keys), _MAX_SPLITS), 1)
+    most = _MAX_HOPPER_DECODE_SPLITS if tiles.kernel == "decode" else _MAX_SPLITS
+    return max(min(splits, max_keys // (2 * tiles.keys), most), 1)
 
 
 def choose_heads_per_program(card: Card, tiles: Tiles, prompt_rows: int, num_kv_heads: int) -> int:

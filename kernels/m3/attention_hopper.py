@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from profile_run.kernels.attention.decode_hopper import attend_one_token
+from profile_run.kernels.attention.prefill_hopper import row_layout
 from profile_run.kernels.attention.softmax import softmax_step, store_partials
 from profile_run.kernels.m3.attention_portable import find_page, locate_token
 from profile_run.kernels.m3.config import BLOCK_SIZE, HEAD_DIM, TOPK
@@ -20,15 +21,6 @@ _BLOCK_SIZE = gl.constexpr(BLOCK_SIZE)
 _HEAD_DIM = gl.constexpr(HEAD_DIM)
 _TOPK = gl.constexpr(TOPK)
 _ROWS = gl.constexpr(64)
-
-
-@gluon.constexpr_function
-def _row_layout(vector, width):
-    """The rows of a matrix operand, with `vector` neighbouring columns in each thread."""
-    columns = [1 << bit for bit in range(width.bit_length() - 1)]
-    registers = [[0, c] for c in columns if c < vector] + [[8, 0]] + [[0, c] for c in columns if c >= 4 * vector]
-    lanes = [[0, vector], [0, 2 * vector], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, width])
 
 
 @gluon.jit
@@ -53,7 +45,7 @@ def _stage_page(shared, page_ptr, num_keys):
 def _load_queries(q_ptr, token, head, HEADS: gl.constexpr):
     """As 32-bit words: narrower elements would each take a register of their own across the loop."""
     WORDS: gl.constexpr = _HEAD_DIM * q_ptr.dtype.element_ty.primitive_bitwidth // 32
-    LAYOUT: gl.constexpr = _row_layout(4, WORDS)
+    LAYOUT: gl.constexpr = row_layout(4, WORDS)
     row = gl.convert_layout(token.to(gl.int64) * HEADS + head, gl.SliceLayout(1, LAYOUT), assert_trivial=True)
     words_ptr = q_ptr.to(gl.pointer_type(gl.int32))
     return gl.load(words_ptr + row[:, None] * WORDS + gl.arange(0, WORDS, gl.SliceLayout(0, LAYOUT))[None, :])
@@ -88,8 +80,8 @@ def m3_attention_by_block_hopper(
     BITS: gl.constexpr = Q_TYPE.primitive_bitwidth
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _BLOCK_SIZE, 256 // BITS])
     OUTPUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _HEAD_DIM, 16])
-    STORE: gl.constexpr = _row_layout(8, _HEAD_DIM)
-    SLOTS: gl.constexpr = _row_layout(4, _TOPK)
+    STORE: gl.constexpr = row_layout(8, _HEAD_DIM)
+    SLOTS: gl.constexpr = row_layout(4, _TOPK)
     ROW: gl.constexpr = gl.SliceLayout(1, STORE)
     k = gl.allocate_shared_memory(Q_TYPE, [_BLOCK_SIZE, _HEAD_DIM], gl.NVMMASharedLayout(128, BITS))
     v = gl.allocate_shared_memory(V_TYPE, [_BLOCK_SIZE, _HEAD_DIM], gl.NVMMASharedLayout(128, 16))

@@ -8,15 +8,17 @@ import torch
 
 from profile_run.kernels.attention import unified_attention
 from profile_run.kernels.card import card_of
+from profile_run.kernels.constants import FP8
 from profile_run.profiler.benchmarks.case import Call, Case, Trial
 from profile_run.profiler.workloads.attention_inputs import attention_arguments, attention_cost
 
-FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
+BF16 = torch.bfloat16
 
 
 def _flash_attention_3(arguments: dict[str, Any]) -> dict[str, Call]:
-    """The same call through vLLM's build of FlashAttention-3, if vLLM is installed and the card is a Hopper."""
-    if not (find_spec("vllm") and card_of(arguments["q"].device).hopper):
+    """The same call through vLLM's FlashAttention-3, if that is installed. It needs a Hopper, and one dtype."""
+    q = arguments["q"]
+    if not (find_spec("vllm") and card_of(q.device).hopper and q.dtype == arguments["k"].dtype):
         return {}
     from vllm.vllm_flash_attn import flash_attn_varlen_func
 
@@ -37,16 +39,19 @@ def _case(
     spread: float = 1,
     page_size: int = 16,
     window: int = 0,
+    head_dim: int = 128,
+    fp8_cache: bool = False,
 ) -> Case:
     """`spread` is about the standard deviation of the logits."""
 
     def build() -> Trial:
         heads = 64 // tp, max(4 // tp, 1)
+        cache: dict[str, Any] = {"page_size": page_size, "cache_dtype": FP8 if fp8_cache else dtype}
         arguments = attention_arguments(
-            queries, keys, "cuda", heads=heads, dtype=dtype, page_size=page_size, window=window
+            queries, keys, "cuda", heads=heads, head_dim=head_dim, dtype=dtype, window=window, **cache
         )
         arguments["softmax_scale"] *= spread
-        cost = attention_cost(queries, keys, *heads, 128, element_size=dtype.itemsize, window=window)
+        cost = attention_cost(queries, keys, *heads, head_dim, element_size=dtype.itemsize, window=window)
         return Trial(partial(unified_attention, **arguments), **vars(cost), peers=_flash_attention_3(arguments))
 
     return Case(f"attn-{name}", build, flush_cache=max(queries) > 64)
@@ -68,6 +73,9 @@ CASES = [
     _case("prefill-8k-bf16-window1k", [8192], [8192], BF16, window=1024),
     _case("prefill-8k-bf16-peaked", [8192], [8192], BF16, spread=6),
     _case("prefill-8k-fp8-peaked", [8192], [8192], FP8, spread=6),
+    _case("prefill-8k-fp8-cache", [8192], [8192], BF16, fp8_cache=True),
+    _case("prefill-5001-bf16-d64", [5001], [5001], BF16, head_dim=64),
+    _case("prefill-5001-bf16-d256", [5001], [5001], BF16, tp=4, head_dim=256),
     _case("prefill-777-bf16", [777], [777], BF16),
     _case("prefill-ragged-bf16-tp2", [3001, 517, 4099, 64, 1250], [3001, 2585, 20495, 320, 1250], BF16, tp=2),
     _case("prefill-8k-fp8-tp8", [8192], [8192], FP8, tp=8),
@@ -79,6 +87,8 @@ CASES = [
     _case("decode-1x128k-bf16", [1], [131072], BF16),
     _case("decode-1x128k-fp8-tp8", [1], [131072], FP8, tp=8),
     _case("decode-37x5001-bf16-tp4", [1] * 37, [5001] * 37, BF16, tp=4),
+    _case("decode-37x5001-bf16-d64", [1] * 37, [5001] * 37, BF16, head_dim=64),
+    _case("decode-37x5001-bf16-d256", [1] * 37, [5001] * 37, BF16, tp=4, head_dim=256),
     _case("decode-128x8k-fp8-page128", [1] * 128, [8192] * 128, FP8, page_size=128),
     _case("decode-128x8k-bf16-window1k", [1] * 128, [8192] * 128, BF16, window=1024),
 ]

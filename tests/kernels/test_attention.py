@@ -235,6 +235,22 @@ def test_real_shapes_in_a_graph(device, dtypes, lengths):
 
 
 @gpu
+@pytest.mark.parametrize("keys", [4300, 12001, 131072])
+def test_one_long_decode_merges_many_splits(device, keys):
+    arguments = arguments_for(([1], [keys]), device, heads=(8, 1))
+    check(arguments | {"softmax_scale": 0.4, "sinks": torch.randn(8, device=device)})
+
+
+@gpu
+@pytest.mark.parametrize("dtypes", DTYPES)
+@pytest.mark.parametrize("fp8_config", [False, True])
+def test_peaked_logits_redo_many_tiles(device, monkeypatch, dtypes, fp8_config):
+    monkeypatch.setattr(launch, "choose_heads_per_program", lambda *_: 2)
+    arguments = arguments_for(([1501], [4000]), device, heads=(32, 2), **DTYPES[dtypes])
+    check(arguments | {"softmax_scale": 0.4 if dtypes == "fp8" else 2.0}, fp8_config=fp8_config)
+
+
+@gpu
 @pytest.mark.parametrize("softcap", [0, 30])
 def test_offsets_past_two_to_the_31(device, softcap):
     arguments = arguments_for(([1, 7], [40, 20]), device, dtype=FP8)
