@@ -46,4 +46,5 @@ def pytest_collection_modifyitems(items):
 def device():
     torch.manual_seed(0)
     recipe_for.cache_clear()  # a test may have patched what chooses the tiles
+    torch.cuda.empty_cache()  # other test processes may share the card
     return "cuda" if HAS_GPU else "cpu"
