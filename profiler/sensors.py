@@ -20,6 +20,7 @@ class Reading:
     power_w: float | None
     throttling: frozenset[str] | None
     processes: int | None  # that compute on the card, this one aside
+    lists_this_one: bool = False  # never in a container that numbers its processes differently from the driver
 
 
 Sensors = dict[str, Callable[[], Reading]]  # by PCI address
@@ -57,7 +58,7 @@ def _nvidia() -> Iterator[Sensors]:
             ask(lambda: nvml.nvmlDeviceGetTemperature(card, nvml.NVML_TEMPERATURE_GPU)),
             ask(lambda: nvml.nvmlDeviceGetPowerUsage(card) / 1000),
             None if reasons is None else frozenset(name for bit, name in _NVML_REASONS.items() if reasons & bit),
-            ask(lambda: sum(user.pid != os.getpid() for user in nvml.nvmlDeviceGetComputeRunningProcesses(card))),
+            *_count_users(ask(lambda: [user.pid for user in nvml.nvmlDeviceGetComputeRunningProcesses(card)])),
         )
 
     def sensor(index: int) -> Sensors:
@@ -97,7 +98,7 @@ def _amd() -> Iterator[Sensors]:
             ask(lambda: smi.amdsmi_get_temp_metric(card, *hotspot)),
             ask(lambda: smi.amdsmi_get_power_info(card).get("current_socket_power")),
             violations and frozenset(name for key, name in _AMD_REASONS.items() if violations.get(key) in (1, True)),
-            ask(lambda: sum(user["pid"] != os.getpid() for user in smi.amdsmi_get_gpu_process_list(card))),
+            *_count_users(ask(lambda: [user["pid"] for user in smi.amdsmi_get_gpu_process_list(card)])),
         )
 
     try:
@@ -105,6 +106,10 @@ def _amd() -> Iterator[Sensors]:
         yield {smi.amdsmi_get_gpu_device_bdf(card).partition(".")[0].lower(): partial(read, card) for card in cards}
     finally:
         smi.amdsmi_shut_down()
+
+
+def _count_users(pids: list[int] | None) -> tuple[int | None, bool]:
+    return (None, False) if pids is None else (sum(pid != os.getpid() for pid in pids), os.getpid() in pids)
 
 
 def _answer(refusal: type[Exception], question: Callable[[], Any]) -> Any:

@@ -4,12 +4,13 @@ import statistics
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
 from profile_run.analysis.conditions import CardState
+from profile_run.analysis.errors import InputError
 
 from .sensors import Reading, Sensors, open_sensors
 
@@ -69,6 +70,23 @@ def watch_cards() -> Iterator[Watch]:
 def cards_in_use() -> set[str]:
     with open_sensors() as sensors:
         return {card for card, read in sensors.items() if read().processes}
+
+
+@contextmanager
+def alone_on(card: str) -> Iterator[Callable[[], None]]:
+    """For a process that already computes on the card: a function that raises `InputError` if another does too."""
+
+    def check() -> None:
+        reading = sensors[card]() if card in sensors else None
+        if reading and (reading.processes or 0) + reading.lists_this_one > 1:
+            raise InputError(
+                "another process is using the GPU, so the times would be wrong; "
+                "stop it, or choose a free card with CUDA_VISIBLE_DEVICES"
+            )
+
+    with open_sensors() as sensors:
+        check()
+        yield check
 
 
 def _summary(card: str, readings: Sequence[Reading], shared: bool) -> dict[str, Any]:

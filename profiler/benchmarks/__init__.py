@@ -18,7 +18,8 @@ from profile_run.analysis.tables import Column, Table
 from profile_run.profiler.benchmarks import attention, k3, m3_layer, m3_planning
 from profile_run.profiler.benchmarks.case import Case, time_us
 from profile_run.profiler.benchmarks.ceilings import floor_us, measure_ceilings
-from profile_run.profiler.gpu import describe_gpu
+from profile_run.profiler.gpu import card_address, describe_gpu
+from profile_run.profiler.watch import alone_on
 
 CASES = {case.name: case for family in (m3_planning, m3_layer, attention, k3) for case in family.CASES}
 RECORDED_ON = "NVIDIA H200"
@@ -86,12 +87,15 @@ def run_benchmarks(cases: Sequence[str] = (), progress: Callable[[str], None] = 
     chosen = find_cases(cases)
     gpu = describe_gpu()
     targets = read_targets() if gpu["gpu"] == RECORDED_ON else {}
-    progress("measuring the card's ceilings")
-    ceilings = measure_ceilings()
+    torch.cuda.synchronize()  # so that the card lists this process
     timings = []
-    for case in chosen:
-        progress(f"timing {case.name}")
-        timings.append(_time_case(case, ceilings, targets.get(case.name, {})))
+    with alone_on(card_address(torch.cuda.current_device())) as check_alone:
+        progress("measuring the card's ceilings")
+        ceilings = measure_ceilings()
+        for case in chosen:
+            progress(f"timing {case.name}")
+            timings.append(_time_case(case, ceilings, targets.get(case.name, {})))
+            check_alone()
     return BenchResult(gpu["gpu"], gpu["versions"], ceilings, timings)
 
 

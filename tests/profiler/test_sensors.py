@@ -1,5 +1,6 @@
 """The vendors' libraries are replaced by tables of answers."""
 
+import contextlib
 import sys
 import time
 import types
@@ -7,8 +8,9 @@ import types
 import pynvml
 import pytest
 
+from profile_run.analysis import InputError
 from profile_run.profiler.sensors import Reading, open_sensors
-from profile_run.profiler.watch import Watch, watch_cards
+from profile_run.profiler.watch import Watch, alone_on, watch_cards
 
 
 def reading(processes, mhz=1980, throttling=()):
@@ -80,6 +82,18 @@ def test_a_worker_answers_only_for_the_time_that_it_measured(others, ours, share
     )
     (state,) = watch.of_worker("a", 1, 2, ours)
     assert (state["sm_mhz"], state["throttling"], state["shared"]) == (1800, {"power cap": 0.5}, shared)
+
+
+@pytest.mark.parametrize("own_pid_known", [True, False])
+def test_a_benchmark_stops_when_another_process_joins_its_card(monkeypatch, own_pid_known):
+    others = [0 if own_pid_known else 1]
+    sensors = {"a": lambda: Reading(None, None, None, None, None, others[0], own_pid_known)}
+    monkeypatch.setattr("profile_run.profiler.watch.open_sensors", lambda: contextlib.nullcontext(sensors))
+    with alone_on("a") as check, alone_on("unreadable") as check_unreadable:
+        others[0] += 1
+        check_unreadable()
+        with pytest.raises(InputError, match="another process is using the GPU"):
+            check()
 
 
 def test_a_program_may_bring_many_processes_to_some_of_the_cards():
