@@ -40,15 +40,22 @@ def _case(
     page_size: int = 16,
     window: int = 0,
     head_dim: int = 128,
-    fp8_cache: bool = False,
+    cache_dtype: torch.dtype | None = None,
 ) -> Case:
     """`spread` is about the standard deviation of the logits."""
 
     def build() -> Trial:
         heads = 64 // tp, max(4 // tp, 1)
-        cache: dict[str, Any] = {"page_size": page_size, "cache_dtype": FP8 if fp8_cache else dtype}
         arguments = attention_arguments(
-            queries, keys, "cuda", heads=heads, head_dim=head_dim, dtype=dtype, window=window, **cache
+            queries,
+            keys,
+            "cuda",
+            heads=heads,
+            head_dim=head_dim,
+            page_size=page_size,
+            dtype=dtype,
+            cache_dtype=cache_dtype,
+            window=window,
         )
         arguments["softmax_scale"] *= spread
         cost = attention_cost(queries, keys, *heads, head_dim, element_size=dtype.itemsize, window=window)
@@ -73,7 +80,7 @@ CASES = [
     _case("prefill-8k-bf16-window1k", [8192], [8192], BF16, window=1024),
     _case("prefill-8k-bf16-peaked", [8192], [8192], BF16, spread=6),
     _case("prefill-8k-fp8-peaked", [8192], [8192], FP8, spread=6),
-    _case("prefill-8k-fp8-cache", [8192], [8192], BF16, fp8_cache=True),
+    _case("prefill-8k-fp8-cache", [8192], [8192], BF16, cache_dtype=FP8),
     _case("prefill-5001-bf16-d64", [5001], [5001], BF16, head_dim=64),
     _case("prefill-5001-bf16-d256", [5001], [5001], BF16, tp=4, head_dim=256),
     _case("prefill-777-bf16", [777], [777], BF16),
