@@ -38,6 +38,8 @@ def _stage_page(shared, page_ptr, num_keys):
     key = gl.arange(0, _BLOCK_SIZE, gl.SliceLayout(1, COPY))[:, None]
     channel = gl.arange(0, _HEAD_DIM, gl.SliceLayout(0, COPY))[None, :]
     tile = gl.load(page_ptr + key * _HEAD_DIM + channel, mask=key < num_keys, other=0.0)
+    if shared.dtype == gl.bfloat16 and tile.dtype.is_fp8():
+        tile = tile.to(gl.float16).to(gl.float32)  # the direct conversion would share the softmax's exponential unit
     shared.store(_reorder(tile.to(shared.dtype), RUN // 16))
 
 
@@ -49,6 +51,11 @@ def _load_queries(q_ptr, token, head, HEADS: gl.constexpr):
     row = gl.convert_layout(token.to(gl.int64) * HEADS + head, gl.SliceLayout(1, LAYOUT), assert_trivial=True)
     words_ptr = q_ptr.to(gl.pointer_type(gl.int32))
     return gl.load(words_ptr + row[:, None] * WORDS + gl.arange(0, WORDS, gl.SliceLayout(0, LAYOUT))[None, :])
+
+
+@gluon.jit
+def _load_selections(selected, token, kv_head, slots):
+    return load_selections(selected, gl.convert_layout(token, gl.SliceLayout(1, slots.type.layout)), kv_head, slots)
 
 
 @gluon.jit
@@ -95,7 +102,7 @@ def m3_attention_by_block_hopper(
         kv_head, block, page, low, high, first_token, first_position, num_keys = read_item(items_ptr, item)
         entries_ptr = q_indices_ptr + kv_head.to(gl.int64) * stride_entries
         head = kv_head * GROUP + row % GROUP
-        # Queries are loaded a tile ahead, and their indices two.
+        # Queries and their selections are loaded a tile ahead, and their indices two.
         query = gl.load(entries_ptr + gl.minimum(low + row // GROUP, high - 1))
         next_query = gl.load(entries_ptr + gl.minimum(low + TOKENS + row // GROUP, high - 1))
         on_diagonal = first_position + gl.load(entries_ptr + low) < _BLOCK_SIZE - 1
@@ -105,10 +112,9 @@ def m3_attention_by_block_hopper(
         _stage_page(v, page_ptr + stride_plane, num_keys)
         hopper.fence_async_shared()
         words = _load_queries(q_ptr, first_token + query, head, HEADS)
+        selections = _load_selections(selected, first_token + query, kv_head, slots)
 
         for start in range(low, high, TOKENS):
-            token = first_token + query
-            selections = load_selections(selected, gl.convert_layout(token, gl.SliceLayout(1, SLOTS)), kv_head, slots)
             q = _reorder(_unpack(words, Q_TYPE), 32 // BITS)
             q = gl.convert_layout(q, gl.DotOperandLayout(0, SCORES, 32 // BITS), assert_trivial=True)
             unset = gl.zeros([_ROWS, _BLOCK_SIZE], gl.float32, SCORES)
@@ -118,6 +124,7 @@ def m3_attention_by_block_hopper(
             words = _load_queries(q_ptr, first_token + next_query, head, HEADS)
             later_query = gl.load(entries_ptr + gl.minimum(start + 2 * TOKENS + row // GROUP, high - 1))
             slot = gl.convert_layout(find_slots(selections, block, slots), ROW)
+            selections = _load_selections(selected, first_token + next_query, kv_head, slots)
             gl.thread_barrier()
             if on_diagonal:
                 position = gl.convert_layout(first_position + query, gl.SliceLayout(1, SCORES))
@@ -130,7 +137,9 @@ def m3_attention_by_block_hopper(
             acc = gl.convert_layout(_reorder(acc, 2), STORE, assert_trivial=True)
             rows = acc, gl.convert_layout(row_max, ROW), gl.convert_layout(row_sum, ROW)
             live, channel = start + row // GROUP < high, gl.arange(0, _HEAD_DIM, gl.SliceLayout(0, STORE))[None, :]
-            store_partials(partials, rows, token - chunk_start, head, live, channel, slot, _TOPK, _HEAD_DIM)
+            store_partials(
+                partials, rows, first_token + query - chunk_start, head, live, channel, slot, _TOPK, _HEAD_DIM
+            )
             query, next_query = next_query, later_query
         item = gl.atomic_add(counters_ptr + 1, 1, sem="relaxed")
 

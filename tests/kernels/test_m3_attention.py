@@ -67,6 +67,18 @@ def test_gaps_empty_selections_and_blocks_in_the_future(device, tokens, length):
     assert relative_error(actual, sparse_attention_reference(q, cache, selected, batch)) < TOLERANCE
 
 
+@pytest.mark.parametrize("dtypes", [(BF16,), (BF16, FP8)], ids=["bf16", "fp8-cache"])
+def test_logits_far_from_zero(device, dtypes):
+    q, cache, selected, batch = inputs_for([40], [4800 if device == "cuda" else 700], device, (4, 1), dtypes)
+    keys = cache[:, 0, :, :, 0]
+    keys.copy_(keys.float() * 0 + 32)  # which keeps the NaN
+    q[:, :, 0] = 0
+    calm = check(q, cache, selected, batch)
+    q[1::2, :, 0] = torch.linspace(-50, 50, 20, device=device)[:, None]  # logits of up to ±140
+    actual = check(q, cache, selected, batch)
+    assert torch.equal(actual[::2], calm[::2])
+
+
 def test_bad_arguments(device):
     q, cache, selected, batch = inputs_for([2], [300], device)
     plan = Plan(selected, None)
