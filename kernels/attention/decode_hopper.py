@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from profile_run.kernels.attention.paging import VARYING, first_visible, score_scale, split_tiles
-from profile_run.kernels.attention.softmax import softmax_step, store_rows
+from profile_run.kernels.attention.softmax import fit_float16, softmax_step, store_rows
 
 ROWS = gl.constexpr(16)
 
@@ -111,12 +111,8 @@ def attend_one_token(
         _copy_tile(rings, i, k_ptr, v_ptr, found[i][0], found[i][1], COPY)
     offset, used = found[STAGES - 1]
     if CACHE_TYPE.is_fp8():
-        # FP8 widens to float16 in one instruction, and to bfloat16 in three. A power of two fits any q in float16.
         if q.dtype == gl.bfloat16:
-            wide = q.to(gl.float32)
-            exponent = gl.maximum(gl.ceil(gl.log2(gl.max(gl.max(gl.max(gl.abs(wide), 2), 1), 0))), -100.0) - 15
-            q = wide * gl.exp2(-exponent)
-            scale *= gl.exp2(exponent)
+            q, scale = fit_float16(q, gl.max(gl.max(gl.max(gl.abs(q.to(gl.float32)), 2), 1), 0), scale)
         q = q.to(gl.float16)
 
     key = _tile_keys(KEYS, gl.SliceLayout(1, MMA))

@@ -10,15 +10,9 @@ from profile_run.kernels.attention.paging import Pages, Queries
 from profile_run.kernels.attention.portable import Biases, paged_attention
 from profile_run.kernels.attention.prefill_hopper import paged_attention_prefill
 from profile_run.kernels.attention.softmax import Destination
-from profile_run.kernels.attention.tiles import (
-    Job,
-    Precision,
-    Tiles,
-    choose_heads_per_program,
-    choose_splits,
-    choose_tiles,
-)
+from profile_run.kernels.attention.tiles import Job, Tiles, choose_heads_per_program, choose_splits, choose_tiles
 from profile_run.kernels.checks import is_aligned
+from profile_run.kernels.constants import FP8
 from profile_run.kernels.operator import launch, target_card
 from profile_run.kernels.ragged import cdiv, count_tiles, next_power_of_2
 
@@ -53,12 +47,6 @@ def suits_gluon(call: Call) -> bool:
     )
 
 
-def precision_of(call: Call, fp8_config: bool = True) -> Precision:
-    if call.queries.q.element_size() == 1:
-        return "-fp8" if fp8_config else ""
-    return "-fp8-cache" if call.keys.data.element_size() == 1 else ""
-
-
 def attend(call: Call, max_queries: int, max_keys: int, *, fp8_config: bool, single_launch: bool) -> None:
     num_tokens, num_heads, head_dim = call.queries.q.shape
     num_requests, num_kv_heads = call.block_table.shape[0], call.keys.data.shape[2]
@@ -82,10 +70,10 @@ def attend(call: Call, max_queries: int, max_keys: int, *, fp8_config: bool, sin
         if not wanted and max_queries == 1:
             continue
         if gluon and job == "decode":
-            tiles = choose_tiles(card, job, "-fp8" if precision_of(call) else "", head_dim, gluon=True)
+            tiles = choose_tiles(card, job, head_dim, fp8=call.keys.data.dtype == FP8, gluon=True)
             programs = num_requests * cdiv(group, tiles.rows)
         else:
-            tiles = choose_tiles(card, job, precision_of(call, fp8_config), head_dim, gluon=gluon)
+            tiles = choose_tiles(card, job, head_dim, fp8=fp8_config and call.queries.q.dtype == FP8, gluon=gluon)
             programs = max(cdiv(num_tokens * group, tiles.rows), 1 if gluon and decodes else num_requests)
         splits = choose_splits(card, tiles, programs * num_kv_heads, max_keys, single_launch=single_launch)
         launch_tiles(call, tiles, splits if wanted else 0, prompt_tokens=prompt_tokens, min_tokens=2 if decodes else 1)

@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from profile_run.kernels.attention.paging import VARYING, hide_keys, locate_keys, locate_rows, score_scale
 from profile_run.kernels.attention.rings_hopper import acquire, allocate_ring, produce, release, shared_layout
-from profile_run.kernels.attention.softmax import store_rows
+from profile_run.kernels.attention.softmax import fit_float16, store_rows
 
 ROWS = gl.constexpr(64)
 _NO_MAXIMUM = gl.constexpr(-3e38)  # finite, so that a hidden key's weight is zero and not NaN
@@ -60,12 +60,20 @@ def _copied_rows(rows, GROUP: gl.constexpr, COPY: gl.constexpr):
 
 @gluon.jit
 def _load_queries(queries, rows, kv_head, GROUP: gl.constexpr, HEAD_DIM: gl.constexpr):
-    COPY: gl.constexpr = gl.BlockedLayout(
-        [1, 128 // queries.q.dtype.element_ty.primitive_bitwidth], [8, 4], [4, 1], [1, 0]
-    )
+    COPY: gl.constexpr = row_layout(128 // queries.q.dtype.element_ty.primitive_bitwidth, HEAD_DIM)
     token, head = _copied_rows(rows, GROUP, COPY)
     offset = token * queries.stride_token + (kv_head * GROUP + head).to(gl.int64) * queries.stride_head
     return gl.load(queries.q + offset[:, None] + gl.arange(0, HEAD_DIM, gl.SliceLayout(0, COPY))[None, :])
+
+
+@gluon.jit
+def _share_queries(q, loaded, scale, ROW: gl.constexpr):
+    """Returns the scale of their scores, which is a scalar unless each row had to be fitted to float16."""
+    if q.dtype != loaded.dtype:
+        loaded, scale = fit_float16(loaded, gl.max(gl.abs(loaded.to(gl.float32)), 1)[:, None], scale)
+        scale = gl.convert_layout(scale.reshape(ROWS), ROW, assert_trivial=True)
+    q.store(loaded)
+    return scale
 
 
 @gluon.jit
@@ -126,8 +134,9 @@ def _attend(work, SHAPE: gl.constexpr, INDEX: gl.constexpr):
     own_rows = first_token, first_row, num_rows
 
     q = q_tiles.index(INDEX)
-    q.store(_load_queries(queries, own_rows, first_head, GROUP, HEAD_DIM))
-    scale = score_scale(queries)
+    loaded = _load_queries(queries, own_rows, first_head, GROUP, HEAD_DIM)
+    common_scale = score_scale(queries)
+    scale = _share_queries(q, loaded, common_scale, gl.SliceLayout(1, SCORES))
     unset = gl.zeros([ROWS, TILE], gl.float32, SCORES)
     step, holding_values = 0, False
     for kv_head in range(first_head, first_head + num_heads):
@@ -162,7 +171,8 @@ def _attend(work, SHAPE: gl.constexpr, INDEX: gl.constexpr):
                     decay, row_max = gl.exp2(row_max - new_max), new_max
                     sums *= gl.convert_layout(decay, gl.SliceLayout(1, sums.type.layout))[:, None]
                     acc *= gl.convert_layout(decay, gl.SliceLayout(1, OUTPUT), assert_trivial=True)[:, None]
-                weights = gl.exp2(scores * scale - gl.where(ignoring, float("inf"), row_max)[:, None])
+                factor = scale[:, None] if len(scale.shape) else scale
+                weights = gl.exp2(scores * factor - gl.where(ignoring, float("inf"), row_max)[:, None])
                 added = _sum_in_thread(weights)
                 p = gl.convert_layout(weights.to(v_ring[0].dtype), WEIGHTS, assert_trivial=True)
                 if not accepted:
@@ -195,7 +205,7 @@ def _attend(work, SHAPE: gl.constexpr, INDEX: gl.constexpr):
         token, head = first_token + row // GROUP, kv_head * GROUP + row % GROUP
         channel = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, STORE))[None, :]
         store_rows(to, partials, results, token, head, row < num_rows, channel, HEAD_DIM)
-        q.store(next_queries)
+        scale = _share_queries(q, next_queries, common_scale, gl.SliceLayout(1, SCORES))
 
 
 @gluon.jit(do_not_specialize=(*VARYING, "min_tokens", "heads_per_program"))
@@ -243,9 +253,9 @@ def paged_attention_prefill(
         first_row, num_rows, context, num_splits, GROUP, PROGRAM_ROWS, TILE, WINDOW, CAUSAL, UNMASKED_TILES
     )
     CONSUMERS: gl.constexpr = PROGRAM_ROWS // ROWS
-    Q_TYPE: gl.constexpr = queries.q.dtype.element_ty
     CACHE_TYPE: gl.constexpr = keys.data.dtype.element_ty
     V_TYPE: gl.constexpr = gl.float16 if CACHE_TYPE.is_fp8() else CACHE_TYPE
+    Q_TYPE: gl.constexpr = CACHE_TYPE if queries.q.dtype.element_ty.is_fp8() else V_TYPE
     rings = (
         allocate_ring(Q_TYPE, CACHE_TYPE, STAGES, TILE, HEAD_DIM, CONSUMERS),
         allocate_ring(V_TYPE, CACHE_TYPE, STAGES, TILE, HEAD_DIM, CONSUMERS),
@@ -256,7 +266,7 @@ def paged_attention_prefill(
     table_ptr += request.to(gl.int64) * stride_table
     rows = kv_head, first_token, first_row, num_rows, context, heads_per_program
     work = rings, q_tiles, queries, to, partials, selection, rows, seen[1], bounds
-    cache = k_ptr, v_ptr, table_ptr, keys.stride_page, keys.stride_head, heads_per_program
+    cache = (k_ptr, v_ptr), table_ptr, keys.stride_page, keys.stride_head, heads_per_program
     SHAPE: gl.constexpr = (GROUP, WINDOW, CAUSAL)
     if CONSUMERS == 3:
         gl.warp_specialize(

@@ -20,7 +20,7 @@ def shared_layout(dtype, head_dim):
 def allocate_ring(dtype, cache_dtype, STAGES, TILE, HEAD_DIM, CONSUMERS):
     """Tiles, and for each a barrier that says it is full and one that says it is free.
 
-    Tiles that must be widened also have two buffers to arrive in.
+    Tiles that must be widened also have a buffer to arrive in.
     """
     tiles = gl.allocate_shared_memory(dtype, [STAGES, TILE, HEAD_DIM], shared_layout(dtype, HEAD_DIM))
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
@@ -30,7 +30,7 @@ def allocate_ring(dtype, cache_dtype, STAGES, TILE, HEAD_DIM, CONSUMERS):
         mbarrier.init(free.index(stage), CONSUMERS)
     ring = tiles, full, free
     if dtype != cache_dtype:
-        ring += (gl.allocate_shared_memory(cache_dtype, [2, TILE, HEAD_DIM], shared_layout(cache_dtype, HEAD_DIM)),)
+        ring += (gl.allocate_shared_memory(cache_dtype, [TILE, HEAD_DIM], shared_layout(cache_dtype, HEAD_DIM)),)
     return ring
 
 
@@ -60,7 +60,8 @@ def _fetch(ring, step, pointers, used):
         async_copy.async_copy_global_to_shared(tile, pointers, mask=used)
         async_copy.mbarrier_arrive(full, increment_count=False)
     else:
-        async_copy.async_copy_global_to_shared(ring[3].index(step % 2), pointers, mask=used)
+        async_copy.async_copy_global_to_shared(ring[3], pointers, mask=used)
+    async_copy.commit_group()
 
 
 @gluon.jit
@@ -68,14 +69,12 @@ def _widen(ring, step):
     """Move a tile that has arrived as FP8 into the ring, in pieces that fit the producer's few registers."""
     if len(ring) == 4:
         tile, full = _await_free(ring, step)
+        async_copy.wait_group(1)  # the latest copy is the other ring's
         KEYS: gl.constexpr = tile.shape[0]
         PIECE: gl.constexpr = 4096 // tile.shape[1]
         LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8] if tile.shape[1] == 64 else [2, 16], [4, 1], [1, 0])
         for first in gl.static_range(0, KEYS, PIECE):
-            piece = ring[3].index(step % 2).slice(first, PIECE).load(LAYOUT).to(gl.float16)
-            if tile.dtype == gl.bfloat16:
-                piece = piece.to(gl.float32)  # the direct conversion would share the softmax's exponential unit
-            tile.slice(first, PIECE).store(piece.to(tile.dtype))
+            tile.slice(first, PIECE).store(ring[3].slice(first, PIECE).load(LAYOUT).to(tile.dtype))
         hopper.fence_async_shared()
         gl.thread_barrier()
         mbarrier.arrive(full)
@@ -83,10 +82,10 @@ def _widen(ring, step):
 
 @gluon.jit
 def produce(rings, cache, seen, start, end, STRIDE_TOKEN: gl.constexpr, PAGE_SIZE: gl.constexpr):
-    k_ptr, v_ptr, table_ptr, stride_page, stride_head, num_heads = cache
+    planes, table_ptr, stride_page, stride_head, num_heads = cache
     TILE: gl.constexpr = rings[0][0].shape[1]
     HEAD_DIM: gl.constexpr = rings[0][0].shape[2]
-    VECTOR: gl.constexpr = 128 // k_ptr.dtype.element_ty.primitive_bitwidth
+    VECTOR: gl.constexpr = 128 // planes[0].dtype.element_ty.primitive_bitwidth
     CHUNKS: gl.constexpr = min(HEAD_DIM // VECTOR, 8)
     # A thread's keys are neighbours on one page, so it needs one address and constant offsets from it.
     RUN: gl.constexpr = TILE * CHUNKS // 128
@@ -115,13 +114,10 @@ def produce(rings, cache, seen, start, end, STRIDE_TOKEN: gl.constexpr, PAGE_SIZ
             tile = end - 1
             head += 1
         next_page = gl.load(table_ptr + gl.minimum(first, seen[1] - 1).to(gl.uint32) // PAGE_SIZE)
-        _fetch(rings[0], step, k_ptr + offsets, used)
-        _fetch(rings[1], step, v_ptr + offsets, used)
-        async_copy.commit_group()
-        if len(rings[1]) == 4 and step > 0:
-            async_copy.wait_group(1)
-            _widen(rings[0], step - 1)
-            _widen(rings[1], step - 1)
+        for i in gl.static_range(2):
+            if len(rings[i]) == 4 and step > 0:
+                _widen(rings[i], step - 1)
+            _fetch(rings[i], step, planes[i] + offsets, used)
     async_copy.wait_group(0)
     if start < end:
         _widen(rings[0], num_steps - 1)

@@ -48,6 +48,18 @@ def softmax_step(scores, scale, row_max, row_sum):
 
 
 @triton.jit
+def fit_float16(q, largest, scale):
+    """BF16 queries, of magnitudes up to `largest`, as float16, and the scale that gives the same scores with them.
+
+    An FP8 key widens to float16 in one instruction, and to BF16 in four.
+    """
+    exponent = tl.maximum(tl.ceil(tl.log2(largest)), -100.0) - 15
+    # A scale of zero would turn a hidden key's −inf into NaN.
+    scale = tl.maximum(scale * tl.exp2(exponent), 2.0**-126, tl.PropagateNan.ALL)
+    return (q.to(tl.float32) * tl.exp2(-exponent)).to(tl.float16), scale
+
+
+@triton.jit
 def _normalise(to, acc, row_max, row_sum, head, live):
     """A row that saw no key is zero. FP8 is clamped to its range, and NaN stays NaN."""
     if to.sinks is not None:

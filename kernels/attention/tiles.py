@@ -1,13 +1,13 @@
 """Which kernel serves a shape, with what tiles and in how many splits of the keys. Nothing is autotuned."""
 
 from dataclasses import dataclass
+from itertools import product
 from typing import Literal
 
 from profile_run.kernels.card import Card
 from profile_run.kernels.ragged import cdiv
 
 Job = Literal["prefill", "decode"]
-Precision = Literal["", "-fp8", "-fp8-cache"]  # the last has 16-bit queries
 
 
 @dataclass(frozen=True)
@@ -21,15 +21,14 @@ class Tiles:
     waves_per_eu: int | None = None  # AMD only
 
 
-# Keyed by architecture and job; "wide" is for heads over 128, and a missing precision falls back on the 16-bit row.
+# Keyed by architecture and job; "wide" is for heads over 128, and a missing FP8 row falls back on the 16-bit one.
 # Hopper's rows for one dtype and heads of 128 were timed on an H200, and its others are what fits in shared memory.
 # The gfx950 rows are the values that AITER publishes, and have not been run here.
 TABLE = {
     ("hopper", "prefill"): Tiles("prefill", 192, 128, 4, 2),
     ("hopper", "prefill-fp8"): Tiles("prefill", 192, 128, 4, 3),
-    ("hopper", "prefill-fp8-cache"): Tiles("prefill", 128, 128, 4, 2),
-    ("hopper", "prefill-wide-fp8-cache"): Tiles("prefill", 128, 32, 4, 3),
     ("hopper", "prefill-wide"): Tiles("prefill", 128, 64, 4, 2),
+    ("hopper", "prefill-wide-fp8"): Tiles("prefill", 128, 64, 4, 3),
     ("hopper", "decode"): Tiles("decode", 16, 64, 4, 3, 2),
     ("hopper", "decode-fp8"): Tiles("decode", 16, 128, 4, 3, 2),
     ("hopper", "decode-wide"): Tiles("decode", 16, 64, 4, 3),
@@ -54,12 +53,11 @@ _MAX_WAVES = 8
 _MIN_WAVES = 4
 
 
-def choose_tiles(card: Card, job: Job, precision: Precision, head_dim: int, *, gluon: bool) -> Tiles:
+def choose_tiles(card: Card, job: Job, head_dim: int, *, fp8: bool, gluon: bool) -> Tiles:
     """`gluon` says that the call suits the Hopper kernels."""
     name = f"{job}-wide" if head_dim > 128 else job
-    keys = [
-        (arch, name + suffix) for arch in (["hopper"] if gluon else [card.arch, "any"]) for suffix in (precision, "")
-    ]
+    names = [f"{name}-fp8", name] if fp8 else [name]
+    keys = product(["hopper"] if gluon else [card.arch, "any"], names)
     return next(TABLE[key] for key in keys if key in TABLE)
 
 

@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 import torch
 
-from profile_run.kernels.attention.launch import Call, launch_tiles, precision_of
+from profile_run.kernels.attention.launch import Call, launch_tiles
 from profile_run.kernels.attention.merge import allocate_partials, merge_partials, merge_tile
 from profile_run.kernels.attention.paging import Pages, Queries
 from profile_run.kernels.attention.softmax import Destination
 from profile_run.kernels.attention.tiles import choose_tiles
 from profile_run.kernels.card import Card
 from profile_run.kernels.checks import INT32, check_range, check_tensor, is_aligned
-from profile_run.kernels.constants import LOG2_E
+from profile_run.kernels.constants import FP8, LOG2_E
 from profile_run.kernels.m3.attention_hopper import m3_attention_by_block_hopper, m3_attention_by_token_hopper
 from profile_run.kernels.m3.attention_portable import m3_attention_by_block, m3_attention_by_token
 from profile_run.kernels.m3.batch import Batch
@@ -113,8 +113,7 @@ def _by_token(work: _Work) -> None:
     arguments = (*tensors, _SCALE, batch.block_table.stride(0), num_heads, num_heads // num_kv_heads)
     grid = (num_tokens * num_kv_heads, num_splits)
     if work.gluon:
-        fp8 = work.kv_cache.element_size() == 1
-        tiles = choose_tiles(work.card, "decode", "-fp8" if fp8 else "", HEAD_DIM, gluon=True)
+        tiles = choose_tiles(work.card, "decode", HEAD_DIM, fp8=work.kv_cache.dtype == FP8, gluon=True)
         ring = (tiles.keys // tiles.warps, tiles.stages)
         launch(m3_attention_by_token_hopper, grid, *arguments, *ring, num_warps=tiles.warps)
     else:
@@ -164,7 +163,7 @@ def _densely(work: _Work, end_position: int) -> None:
     keys, values = (Pages(plane, *plane.stride()) for plane in work.kv_cache.transpose(2, 3).unbind(1))
     queries = Queries(q, q.stride(0), q.stride(1), batch.cu_seqlens_q, HEAD_DIM**-0.5, None, None)
     call = Call(queries, keys, values, work.destination, batch.block_table, batch.seq_lens)
-    tiles = choose_tiles(work.card, "prefill", precision_of(call), HEAD_DIM, gluon=True)
+    tiles = choose_tiles(work.card, "prefill", HEAD_DIM, fp8=q.dtype == FP8, gluon=True)
     whole_prompt = len(batch.seq_lens) == 1 and batch.max_blocks == cdiv(len(q), BLOCK_SIZE)
     prompt_tokens = min(len(q), end_position) if whole_prompt else 0
     launch_tiles(call, tiles, 1, prompt_tokens=prompt_tokens, selection=(*work.selection, end_position))

@@ -152,8 +152,11 @@ def test_early_keys_that_outscore_the_later_ones(device, monkeypatch, dtypes, ju
 
 @pytest.mark.parametrize("scale", [2.0**-40, 2.0**30])
 def test_queries_outside_the_range_of_float16(device, scale):
-    arguments = arguments_for(DECODE, device, cache_dtype=FP8)
+    """Beside a token of zeros, and one that is far smaller."""
+    arguments = arguments_for(([1, 20], [300, 150]), device, cache_dtype=FP8)
     arguments["q"] *= scale
+    arguments["q"][3] = 0
+    arguments["q"][4] *= 2.0**-40
     check(arguments | {"softmax_scale": 0.1 / scale})
 
 
@@ -195,8 +198,10 @@ def test_unsupported_arguments(device, change, message):
 
 def test_the_tile_table_and_the_single_launch_boundary():
     amd, hopper = Card("gfx950", 256), Card("sm_90", 132)
-    assert tiles.choose_tiles(amd, "prefill", "-fp8", 128, gluon=False) == tiles.Tiles("portable", 256, 128, 8, 2, 1, 0)
-    decode = tiles.choose_tiles(hopper, "decode", "", 128, gluon=True)
+    assert tiles.choose_tiles(amd, "prefill", 128, fp8=True, gluon=False) == tiles.Tiles(
+        "portable", 256, 128, 8, 2, 1, 0
+    )
+    decode = tiles.choose_tiles(hopper, "decode", 128, fp8=False, gluon=True)
     boundary = tiles.MAX_SINGLE_LAUNCH_KEYS
     assert tiles.choose_splits(hopper, decode, 4, boundary) == 1
     assert tiles.choose_splits(hopper, decode, 4, boundary, single_launch=False) > 1
