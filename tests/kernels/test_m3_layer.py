@@ -18,7 +18,10 @@ def oracle():
 
     torch.manual_seed(0)
     config = configuration_minimax_m3_vl.MiniMaxM3VLTextConfig(
+        vocab_size=8,
         hidden_size=128,
+        intermediate_size=8,
+        num_local_experts=4,
         num_attention_heads=4,
         num_key_value_heads=2,
         index_n_heads=2,
@@ -27,12 +30,16 @@ def oracle():
         rope_parameters={"rope_type": "default", "rope_theta": 5e6, "partial_rotary_factor": 0.5},
         attn_implementation="eager",
     )
-    layer = modeling_minimax_m3_vl.MiniMaxM3VLAttention(config, 0).requires_grad_(False)
+    model = modeling_minimax_m3_vl.MiniMaxM3VLTextModel(config).requires_grad_(False)
+    layer, outputs = model.layers[0].self_attn, []
     for weight in layer.parameters():
         weight.copy_(torch.randn_like(weight).mul(0.1).bfloat16())
     hidden = torch.randn(1, LENGTH, 128).bfloat16().float()
-    angles = modeling_minimax_m3_vl.MiniMaxM3VLRotaryEmbedding(config)(hidden, torch.arange(LENGTH)[None])
-    return layer.state_dict(), hidden[0], layer(hidden, angles, None)[0][0]
+    # The model calls the layer, whose own arguments differ between releases.
+    model.layers[0].input_layernorm = torch.nn.Identity()
+    layer.register_forward_hook(lambda _layer, _inputs, output: outputs.append(output[0][0]))
+    model(inputs_embeds=hidden)
+    return layer.state_dict(), hidden[0], outputs[0]
 
 
 def run_steps(state, hidden, steps, device, dtype, cache_dtype, **sharding):
