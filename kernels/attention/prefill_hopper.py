@@ -134,12 +134,12 @@ def _attend(work, SHAPE: gl.constexpr, INDEX: gl.constexpr):
     own_rows = first_token, first_row, num_rows
 
     q = q_tiles.index(INDEX)
-    loaded = _load_queries(queries, own_rows, first_head, GROUP, HEAD_DIM)
     common_scale = score_scale(queries)
-    scale = _share_queries(q, loaded, common_scale, gl.SliceLayout(1, SCORES))
     unset = gl.zeros([ROWS, TILE], gl.float32, SCORES)
     step, holding_values = 0, False
     for kv_head in range(first_head, first_head + num_heads):
+        loaded = _load_queries(queries, own_rows, kv_head, GROUP, HEAD_DIM)
+        scale = _share_queries(q, loaded, common_scale, gl.SliceLayout(1, SCORES))
         hopper.fence_async_shared()
         gl.thread_barrier()
         if selection is not None:
@@ -196,16 +196,12 @@ def _attend(work, SHAPE: gl.constexpr, INDEX: gl.constexpr):
                 else:
                     exact_from = tile
 
-        next_queries = _load_queries(
-            queries, own_rows, gl.minimum(kv_head + 1, first_head + num_heads - 1), GROUP, HEAD_DIM
-        )
         row = first_row + gl.arange(0, ROWS, ROW)
         stored = gl.convert_layout(acc, STORE)  # so that each store fills whole sectors
         results = stored, gl.convert_layout(row_max, ROW), gl.convert_layout(gl.sum(sums, 1), ROW)
         token, head = first_token + row // GROUP, kv_head * GROUP + row % GROUP
         channel = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, STORE))[None, :]
         store_rows(to, partials, results, token, head, row < num_rows, channel, HEAD_DIM)
-        scale = _share_queries(q, next_queries, common_scale, gl.SliceLayout(1, SCORES))
 
 
 @gluon.jit(do_not_specialize=(*VARYING, "min_tokens", "heads_per_program"))

@@ -68,6 +68,7 @@ def test_matches_reference(device, lengths, dtypes):
         pytest.param({"head_dim": 256, "dtype": FP8}, marks=gpu),
         pytest.param({"head_dim": 256, "cache_dtype": FP8}, marks=gpu),
         pytest.param({"head_dim": 64}, marks=gpu),
+        pytest.param({"head_dim": 64, "dtype": torch.float16, "cache_dtype": FP8}, marks=gpu),
     ],
     ids=str,
 )
@@ -224,7 +225,7 @@ def test_a_decode_graph_is_right_at_every_length(device, dtypes, captured_keys):
 
 
 @gpu
-@pytest.mark.parametrize("dtypes", ["bf16", "fp8"])
+@pytest.mark.parametrize("dtypes", ["bf16", "fp8", "fp8-cache"])
 @pytest.mark.parametrize(
     "lengths",
     [([3001, 1, 777], [3001, 9000, 2000]), ([50], [61440]), ([4001], [4001])],

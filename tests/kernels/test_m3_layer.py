@@ -19,6 +19,8 @@ def oracle():
     torch.manual_seed(0)
     config = configuration_minimax_m3_vl.MiniMaxM3VLTextConfig(
         vocab_size=8,
+        bos_token_id=None,
+        eos_token_id=None,
         hidden_size=128,
         intermediate_size=8,
         num_local_experts=4,
