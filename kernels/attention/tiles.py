@@ -22,7 +22,7 @@ class Tiles:
 
 
 # Keyed by architecture and job; "wide" is for heads over 128, and a missing FP8 row falls back on the 16-bit one.
-# Hopper's rows for one dtype and heads of 128 were timed on an H200, and its others are what fits in shared memory.
+# Hopper's rows were timed on an H200 or H100, except "decode-wide", which is what fits in shared memory.
 # The gfx950 rows are the values that AITER publishes, and have not been run here.
 TABLE = {
     ("hopper", "prefill"): Tiles("prefill", 192, 128, 4, 2),
