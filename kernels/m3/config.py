@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 import torch
 
+from profile_run.kernels.constants import FP8
+
 HEAD_DIM = 128
 BLOCK_SIZE = 128  # tokens in a block, which is also one cache page
 TOPK = 16
 ROTARY_DIM = 64
-CACHE_DTYPES = (torch.float8_e4m3fn, torch.bfloat16, torch.float32)  # float32 is for checking, not for speed
+CACHE_DTYPES = (FP8, torch.bfloat16, torch.float32)  # float32 is for checking, not for speed
 
 
 @dataclass(frozen=True)

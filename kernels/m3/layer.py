@@ -8,6 +8,7 @@ from torch.nn import Parameter
 from torch.nn.functional import linear
 
 from profile_run.kernels.checks import check_tensor
+from profile_run.kernels.constants import FP8
 from profile_run.kernels.m3.attention import sparse_attention
 from profile_run.kernels.m3.batch import Batch
 from profile_run.kernels.m3.config import BLOCK_SIZE, HEAD_DIM, M3Config
@@ -56,7 +57,7 @@ class M3SparseAttention(torch.nn.Module):
         self.o_weight = random(config.hidden_size, config.num_heads * HEAD_DIM)
         self.q_norm, self.k_norm, self.index_q_norm, self.index_k_norm = (random(HEAD_DIM) for _ in range(4))
 
-    def allocate_caches(self, num_pages: int, dtype: torch.dtype = torch.float8_e4m3fn) -> Caches:
+    def allocate_caches(self, num_pages: int, dtype: torch.dtype = FP8) -> Caches:
         """Uninitialised: no kernel uses an entry that has not been written."""
         shapes = ((2, self.config.num_kv_heads), (1,))
         return Caches(*(self.o_weight.new_empty((num_pages, *s, BLOCK_SIZE, HEAD_DIM), dtype=dtype) for s in shapes))

@@ -3,6 +3,7 @@
 import torch
 
 from profile_run.analysis.evidence import Ceilings
+from profile_run.kernels.constants import FP8
 from profile_run.profiler.benchmarks.case import Call, Trial, time_us
 
 _SIDE = 8192
@@ -17,7 +18,7 @@ def measure_ceilings() -> Ceilings:
     source = torch.randn(2**28, device="cuda")
     target = torch.empty_like(source)
     matrix = torch.randn(_SIDE, _SIDE, dtype=torch.bfloat16, device="cuda")
-    narrow, one = matrix.to(torch.float8_e4m3fn), torch.ones((), device="cuda")
+    narrow, one = matrix.to(FP8), torch.ones((), device="cuda")
 
     def tera_per_second(amount: int, call: Call) -> float:
         return amount / time_us(call, flush_cache=True) / 1e6

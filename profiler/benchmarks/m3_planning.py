@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from profile_run.kernels.constants import FP8
 from profile_run.kernels.m3 import Batch, M3Config, block_scores, build_k2q, hand_off, plan_blocks, select_blocks
 from profile_run.kernels.m3.config import TOPK
 from profile_run.profiler.benchmarks.case import Case, Trial
@@ -37,7 +38,7 @@ def _k2q(tokens: int) -> Trial:
 def _plan(query_lens: Sequence[int], seq_lens: Sequence[int], tp: int = 1, scores_only: bool = False) -> Trial:
     config = M3Config(tp_size=tp)
     batch = shuffled_batch(query_lens, seq_lens, "cuda")
-    index_q, cache = index_inputs(batch, config.num_kv_heads, torch.float8_e4m3fn)
+    index_q, cache = index_inputs(batch, config.num_kv_heads, FP8)
     return Trial(
         partial(block_scores, index_q, cache, batch.block_table, batch.cu_seqlens_q, batch.seq_lens)
         if scores_only
