@@ -153,7 +153,13 @@ def test_early_keys_that_outscore_the_later_ones(device, monkeypatch, dtypes, ju
 
 @pytest.mark.parametrize("scale", [2.0**-40, 2.0**30])
 def test_queries_outside_the_range_of_float16(device, scale):
-    """Beside a token of zeros, and one that is far smaller."""
+    arguments = arguments_for(DECODE, device, cache_dtype=FP8)
+    arguments["q"] *= scale
+    check(arguments | {"softmax_scale": 0.1 / scale})
+
+
+@pytest.mark.parametrize("scale", [2.0**-40, 2.0**30])
+def test_such_queries_beside_a_token_of_zeros_and_a_far_smaller_one(device, scale):
     arguments = arguments_for(([1, 20], [300, 150]), device, cache_dtype=FP8)
     arguments["q"] *= scale
     arguments["q"][3] = 0
